@@ -1,0 +1,1 @@
+"""Speed beside the peers. Each module runs as `python -m benchmarks.NAME`."""
