@@ -1,0 +1,108 @@
+"""A batch is a tree of arrays, which may be NumPy's, torch's or flowcore's.
+
+The other libraries are looked up in `sys.modules`: nobody holds a tensor of a library not yet imported.
+"""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def library_of(value: object) -> Any:
+    """Return the module `torch` or `flowcore` if `value` is one of its tensors, else None."""
+    for name in ("torch", "flowcore"):
+        module = sys.modules.get(name)
+        if isinstance(value, getattr(module, "Tensor", ())):
+            return module
+    return None
+
+
+def is_array(value: object) -> bool:
+    """Say whether `value` is an array of numbers. Arrays of strings or objects have no tensor form."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OSU"
+    return library_of(value) is not None
+
+
+def take(array: Any, indices: np.ndarray) -> Any:
+    """Gather rows into a new array of the same library."""
+    if isinstance(array, np.ndarray):
+        # `take` is the faster, but it would first copy the whole of a strided array.
+        rows = array.take(indices, axis=0) if array.flags.c_contiguous else array[indices]
+        return np.ascontiguousarray(rows)
+    library = library_of(array)
+    if library.__name__ == "torch" and not has_numpy_view(array):
+        return array[library.as_tensor(indices)]
+    return library.as_tensor(
+        take(array.numpy() if library.__name__ == "torch" else np.asarray(array), indices)
+    )
+
+
+def has_numpy_view(tensor: Any) -> bool:
+    """Say whether NumPy can stand in for a torch tensor: not so on a GPU, with a gradient or in bfloat16."""
+    try:
+        tensor.numpy()
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def fields(node: Any) -> Mapping[Any, Any] | None:
+    """Return a container's children by key, position or name, or None for a leaf."""
+    if isinstance(node, (tuple, list)):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return node
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    if isinstance(node, Sequence) and not isinstance(node, (str, bytes, bytearray)):
+        return dict(enumerate(node))
+    return None
+
+
+def rebuild(node: Any, children: dict[Any, Any]) -> Any:
+    """Return a container like `node` that holds `children`, which are keyed as `fields` keys them."""
+    if isinstance(node, tuple):
+        return type(node)(*children.values()) if hasattr(node, "_fields") else tuple(children.values())
+    if type(node) is dict:
+        return children
+    if isinstance(node, MutableMapping):
+        mapping = copy.copy(node)
+        mapping.update(children)
+        return mapping
+    if isinstance(node, Mapping):
+        return children
+    if isinstance(node, Sequence):
+        return list(children.values())
+    record = copy.copy(node)  # Not `replace`: `__post_init__` was written for one sample.
+    for name, child in children.items():
+        object.__setattr__(record, name, child)
+    return record
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Return `tree` with `function` applied to everything in it that is not a container."""
+    if type(tree) is list:
+        return [map_leaves(function, child) for child in tree]
+    if type(tree) is np.ndarray or (children := fields(tree)) is None:
+        return function(tree)
+    return rebuild(tree, {key: map_leaves(function, child) for key, child in children.items()})
+
+
+def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Return `tree` with `function` applied to each array of numbers."""
+    return map_leaves(lambda leaf: function(leaf) if is_array(leaf) else leaf, tree)
+
+
+def in_one_library(batch: Any) -> Any:
+    """If `batch` holds a tensor, return it with its NumPy arrays as tensors of that library too."""
+    libraries: list[Any] = []
+    map_arrays(lambda array: libraries.append(library_of(array)), batch)
+    if all(libraries) or not any(libraries):
+        return batch
+    wrap = next(filter(None, libraries)).as_tensor
+    return map_arrays(lambda array: wrap(array) if isinstance(array, np.ndarray) else array, batch)

@@ -1,0 +1,218 @@
+"""Randomness belongs to a batch's place in the run, never to the worker that happens to load it.
+
+So before user code runs, every generator that it could draw from is seeded from that place.
+"""
+
+import functools
+import hashlib
+import operator
+import random
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+inside_loader = ContextVar("inside_loader", default=False)
+"""True while a loader runs its sampler under the epoch's seed."""
+
+_LONG = 64  # A container longer than this is searched only if its first item holds a generator.
+_DEEP = 24
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_OURS = frozenset({"flowcore", "flowdata", "flowvision"})
+
+
+class Place(NamedTuple):
+    """Where a batch stands in a run. `position` counts the samples that the epoch put before it."""
+
+    seed: int
+    epoch: int
+    position: int
+
+
+def mix(*parts: int | str) -> int:
+    """Hash Python ints and strings to a 53-bit seed, which survives any JSON reader."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 11
+
+
+def check_seed(caller: str, seed: Any, generator: Any) -> int | None:
+    """Return `seed` as a Python int, if there is one."""
+    if seed is None:
+        return None
+    if generator is not None:
+        raise ValueError(f"{caller}: expected a seed or a generator, got both")
+    if not isinstance(seed, (int, np.integer)) or seed < 0:
+        raise ValueError(f"{caller}: expected seed to be an integer of 0 or more, got {seed!r}")
+    return operator.index(seed)
+
+
+def draw_seed(generator: Any = None) -> int:
+    """Draw a seed from `generator`, else from torch's global one if torch is imported, else from NumPy's."""
+    torch = sys.modules.get("torch")
+    # What a loader's seed gives must not depend on whether torch happens to be imported.
+    if generator is None and torch and not inside_loader.get():
+        generator = torch.default_generator
+    if generator is None or isinstance(generator, np.random.RandomState):
+        return int((generator or np.random).randint(1 << 53, dtype=np.int64))
+    if isinstance(generator, np.random.Generator):
+        return int(generator.integers(1 << 53))
+    if isinstance(generator, random.Random):
+        return generator.getrandbits(53)
+    if torch and isinstance(generator, torch.Generator):
+        return int(torch.randint(1 << 53, (), generator=generator, device=generator.device))
+    raise TypeError(
+        f"expected a generator of torch, NumPy or random, got {type(generator).__name__}. "
+        "For an integer, pass seed=."
+    )
+
+
+class Generators:
+    """The global generators of `random`, NumPy and torch, and some held ones: seeded and restored as one."""
+
+    def __init__(self, held: Mapping[str, Any]) -> None:
+        self.held = held
+        self._twister = np.random.MT19937(0)
+        self._stand_in = np.random.SFC64(0)
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+        # Copying NumPy's global state takes longer than loading a small batch, so it is swapped out instead.
+        np.random.set_bit_generator(self._twister)
+        np.random.seed(seed & 0xFFFFFFFF)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed >> 21)  # Other bits than NumPy's: both are MT19937.
+        for path, generator in self.held.items():
+            reseed(generator, mix(seed, path))
+
+    def save(self) -> tuple[Any, ...]:
+        torch = sys.modules.get("torch")
+        bits = np.random.get_bit_generator()
+        # A swap drops the spare half of NumPy's last pair of normal draws. A small stand-in lets us ask
+        # whether there is one without copying the twister.
+        legacy: Any = np.random.mtrand._rand
+        legacy._bit_generator = self._stand_in
+        spare = legacy.get_state(legacy=False)
+        legacy._bit_generator = bits
+        held = [_get_state(generator) for generator in self.held.values()]
+        return random.getstate(), bits, spare, torch and torch.default_generator.get_state(), held
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        python, bits, spare, torch, held = saved
+        random.setstate(python)
+        np.random.set_bit_generator(bits)
+        if spare["has_gauss"]:
+            legacy: Any = np.random.mtrand._rand
+            legacy._bit_generator = self._stand_in
+            legacy.set_state(spare)
+            legacy._bit_generator = bits
+        if torch is not None:
+            sys.modules["torch"].default_generator.set_state(torch)
+        for generator, state in zip(self.held.values(), held, strict=True):
+            _set_state(generator, state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Seed a generator of any library in place, so that everything that shares it follows."""
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(seed & 0xFFFFFFFF)
+    else:
+        generator.manual_seed(seed)
+
+
+def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dict[str, Any]:
+    """Find the generators that `roots` can reach, keyed by a path that is the same in every process.
+
+    The search follows attributes, containers, closures and the globals that the user's own code names.
+    """
+    torch = sys.modules.get("torch")
+    kinds = (random.Random, np.random.Generator, np.random.RandomState, *([torch.Generator] if torch else []))
+    shared = (random._inst, np.random.mtrand._rand, torch and torch.default_generator)  # type: ignore[attr-defined]
+    seen = {id(value): value for value in (*shared, *ignore)}
+    found: dict[str, Any] = {}
+
+    def visit(value: Any, path: str, depth: int) -> None:
+        if type(value) in _PLAIN or id(value) in seen or depth > _DEEP:
+            return
+        seen[id(value)] = value
+        if issubclass(type(value), kinds):
+            if not isinstance(value, random.SystemRandom):
+                found[path] = value
+            return
+        before = len(found)
+        is_data = type(value) in (list, tuple, dict) and len(value) > _LONG
+        for name, child in _references(value):
+            visit(child, f"{path}.{name}", depth + 1)
+            if is_data and len(found) == before:
+                break
+
+    for name, root in roots.items():
+        visit(root, name, 0)
+    return found
+
+
+def _references(value: Any) -> Iterable[tuple[Any, Any]]:
+    kind = type(value)
+    if issubclass(kind, (list, tuple)):
+        yield from enumerate(value)
+    elif issubclass(kind, dict):
+        yield from enumerate(value.values())
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield from (("self", value.__self__), ("function", getattr(value, "__func__", None)))
+    elif kind in (staticmethod, classmethod):
+        yield "function", value.__func__
+    elif kind is functools.partial:
+        yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
+    elif kind is types.FunctionType:
+        yield from (("defaults", value.__defaults__), ("keywords", value.__kwdefaults__))
+        yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        if _is_users(value.__module__):
+            scope = value.__globals__
+            yield from ((name, scope[name]) for name in _names(value.__code__) if name in scope)
+    elif kind is types.CellType:
+        if value != types.CellType():
+            yield "cell", value.cell_contents
+    elif issubclass(kind, type):
+        for base in value.__mro__:
+            if _is_users(base.__module__):
+                yield from sorted(vars(base).items(), key=operator.itemgetter(0))
+    elif not issubclass(kind, types.ModuleType):
+        state = object.__getstate__(value) if hasattr(kind, "__slots__") or kind.__dictoffset__ else None
+        for attributes in state if isinstance(state, tuple) else [state]:
+            yield from (attributes or {}).items()
+        yield "class", kind
+
+
+def _names(code: types.CodeType) -> Iterable[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+@functools.cache
+def _is_users(module: str | None) -> bool:
+    """Installed libraries are searched only through their objects: their code reaches everywhere."""
+    package = str(module).partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package == "__main__" or not (package in sys.stdlib_module_names | _OURS or "-packages" in file)
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
