@@ -5,6 +5,7 @@ The other libraries are looked up in `sys.modules`: nobody holds a tensor of a l
 
 import copy
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -76,6 +77,10 @@ def rebuild(node: Any, children: dict[Any, Any]) -> Any:
         return mapping
     if isinstance(node, Mapping):
         return children
+    if isinstance(node, list):
+        items = copy.copy(node)
+        items[:] = children.values()
+        return items
     if isinstance(node, Sequence):
         return list(children.values())
     record = copy.copy(node)  # Not `replace`: `__post_init__` was written for one sample.
@@ -90,7 +95,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return [map_leaves(function, child) for child in tree]
     if type(tree) is np.ndarray or (children := fields(tree)) is None:
         return function(tree)
-    return rebuild(tree, {key: map_leaves(function, child) for key, child in children.items()})
+    mapped = {key: map_leaves(function, child) for key, child in children.items()}
+    return tree if all(map(operator.is_, mapped.values(), children.values())) else rebuild(tree, mapped)
 
 
 def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:

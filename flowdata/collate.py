@@ -53,7 +53,7 @@ def _collate(column: Sequence[Any], path: str, empty: Allocator | None, librarie
             return _collate([np.asarray(value) for value in column], path, empty, libraries)
         raise TypeError(
             f"default_collate: expected arrays, numbers, strings or containers of them, but {path} is a "
-            f"{type(first).__name__}. Convert it in the dataset (ToTensor, for an image) or pass a collate_fn."
+            f"{type(first).__name__}. Convert it (with ToTensor, for an image) or pass a collate_fn."
         )
     rows: list[Any] = [row if type(row) is dict else fields(row) for row in column]
     keys = children.keys()
@@ -122,6 +122,6 @@ def _mismatch(column: Sequence[Any], path: str, row: int) -> RuntimeError:
         return f"keys {list(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
 
     return RuntimeError(
-        f"default_collate: {path} has {describe(column[0])} in row 0 of the batch but {describe(column[row])} "
-        f"in row {row}. Make the samples alike (resize or pad them), or pass a collate_fn."
+        f"default_collate: {path} has {describe(column[0])} in row 0 of the batch but "
+        f"{describe(column[row])} in row {row}. Resize or pad the samples, or pass a collate_fn."
     )

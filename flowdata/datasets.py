@@ -5,12 +5,13 @@ A dataset may define `__getbatch__(indices)`, which takes a 1-D int64 array and 
 draw from the global generators, which are not seeded for it.
 """
 
+import array
 import copy
 import itertools
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -167,7 +168,7 @@ class Subset(Dataset[T_co]):
         sample: T_co = self.dataset[inner]
         return sample
 
-    def __getitems__(self, indices: Sequence[int]) -> list[T_co]:
+    def __getitems__(self, indices: Sequence[int]) -> Any:
         if reader_of(type(self), "__getitems__") is None:
             return [self[index] for index in indices]
         return read_samples(self.dataset, [self.indices[index] for index in indices])
@@ -225,11 +226,17 @@ def is_a(value: object, *classes: type) -> bool:
 
 def parts_of(dataset: Any) -> list[Any]:
     """Return the datasets that `dataset` is cut from or joined of."""
-    if is_a(dataset, Subset):
+    if is_a(dataset, Subset, _Transformed):
         return [dataset.dataset]
-    if is_a(dataset, ConcatDataset, StackDataset, ChainDataset):
+    # torch's ChainDataset may hold a generator, which listing would use up.
+    if is_a(dataset, ConcatDataset, StackDataset, ChainDataset) and isinstance(dataset.datasets, Collection):
         return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
     return []
+
+
+def all_parts(dataset: Any) -> list[Any]:
+    """Return `dataset` and everything that it is built from."""
+    return [dataset, *(each for part in parts_of(dataset) for each in all_parts(part))]
 
 
 def reader_of(cls: type, method: str) -> Any:
@@ -252,9 +259,10 @@ def read_batch(dataset: Any, indices: Any) -> Any:
     if reader is None:
         return NotImplemented
     if type(indices) is not np.ndarray:
-        if not all(issubclass(kind, (int, np.integer)) for kind in set(map(type, indices))):
+        try:
+            indices = np.frombuffer(array.array("q", indices), np.int64)  # NumPy would accept "7" or 7.5.
+        except (TypeError, OverflowError):
             return NotImplemented
-        indices = np.array(indices)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.size == 0:
         return NotImplemented
     return reader(dataset, indices.astype(np.int64, copy=False))

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from flowdata.datasets import is_a
+from flowdata.datasets import all_parts, is_a
 from flowdata.samplers import ArraySampler, BatchSampler, count_batches
 from flowdata.seeding import Generators, held_generators, inside_loader, mix, reseed
+
+_STOCK_MODULES = "flowdata.samplers", "torch.utils.data.sampler", "torch.utils.data.distributed"
+_LONGEST_LISTED = 1 << 24
 
 Planned = tuple[int, int, Any]
 """A batch's number in the epoch, the position of its first sample, and its indices."""
@@ -22,11 +26,18 @@ def chain_of(sampler: Any) -> list[Any]:
 
 def counters_of(sampler: Any) -> list[Any]:
     """Return the samplers in the chain whose order depends on an epoch number of their own."""
-    return [each for each in chain_of(sampler) if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
+    return [each for each in chain_of(sampler) if isinstance(getattr(each, "epoch", None), Integral)]
+
+
+def set_counter(sampler: Any, epoch: int) -> None:
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    else:
+        sampler.epoch = epoch
 
 
 def generators_of(sampler: Any, dataset: Any) -> list[Any]:
-    return list(held_generators({"sampler": sampler}, ignore=[dataset]).values())
+    return list(held_generators({"sampler": sampler}, ignore=all_parts(dataset)).values())
 
 
 def plan_epoch(
@@ -57,9 +68,11 @@ def plan_epoch(
             inside_loader.reset(token)
             generators.restore(outer_state)
 
-    if batched and is_a(sampler, BatchSampler) and _is_stock(sampler) and _is_stock(sampler.sampler):
+    if batched and is_a(sampler, BatchSampler) and all(map(_can_be_listed, chain_of(sampler))):
         inner, size = sampler.sampler, sampler.batch_size
-        order = seeded(inner.next_epoch if isinstance(inner, ArraySampler) else lambda: list(inner))
+        order = seeded(
+            lambda: np.concatenate([*inner.blocks()]) if isinstance(inner, ArraySampler) else [*inner]
+        )
         numbers = range(start, count_batches(len(order), size, sampler.drop_last))
         return ((number, number * size, order[number * size : (number + 1) * size]) for number in numbers)
 
@@ -75,9 +88,8 @@ def plan_epoch(
     return iter(lambda: seeded(lambda: next(batches, None)), None)
 
 
-def _is_stock(sampler: Any) -> bool:
-    """Say whether a sampler iterates as we or torch wrote it, and so ends."""
-    if type(sampler) in (list, tuple, range, np.ndarray):
-        return True
+def _can_be_listed(sampler: Any) -> bool:
+    """Say whether a sampler iterates as we or torch wrote it, and is not too long to hold."""
     module = getattr(getattr(type(sampler), "__iter__", None), "__module__", None)
-    return module in ("flowdata.samplers", "torch.utils.data.sampler", "torch.utils.data.distributed")
+    stock = module in _STOCK_MODULES or type(sampler) in (list, tuple, range, np.ndarray)
+    return stock and (is_a(sampler, BatchSampler) or len(sampler) <= _LONGEST_LISTED)

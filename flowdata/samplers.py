@@ -1,9 +1,9 @@
-"""A sampler gives an epoch's indices. Ours compute them as one array, which a loader slices into batches."""
+"""A sampler gives an epoch's indices. Ours compute them as arrays, which a loader slices into batches."""
 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -32,13 +32,14 @@ class Sampler(Generic[T_co]):
 
 
 class ArraySampler(Sampler[int]):
-    """A sampler that knows a whole epoch at once."""
+    """A sampler that computes its indices as arrays: usually one for the whole epoch."""
 
-    def next_epoch(self) -> np.ndarray:
+    def blocks(self) -> Iterable[np.ndarray]:
+        """Start the next pass."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.next_epoch().tolist())
+        return chain.from_iterable(block.tolist() for block in self.blocks())
 
 
 class _Shuffler(ArraySampler):
@@ -68,8 +69,8 @@ class SequentialSampler(ArraySampler):
     def __len__(self) -> int:
         return len(self.data_source)
 
-    def next_epoch(self) -> np.ndarray:
-        return np.arange(len(self))
+    def blocks(self) -> Iterable[np.ndarray]:
+        return [np.arange(len(self))]
 
 
 class RandomSampler(_Shuffler):
@@ -98,11 +99,12 @@ class RandomSampler(_Shuffler):
     def __len__(self) -> int:
         return self.num_samples
 
-    def next_epoch(self) -> np.ndarray:
-        rng, size = self._next_rng(), len(self.data_source)
+    def blocks(self) -> Iterable[np.ndarray]:
+        # Lazily, because a huge `num_samples` is a common way to ask for an endless epoch.
+        rng, size, total = self._next_rng(), len(self.data_source), len(self)
         if self.replacement:
-            return rng.integers(size, size=len(self))
-        return np.concatenate([rng.permutation(size) for _ in range(0, len(self), size)])[: len(self)]
+            return (rng.integers(size, size=min(left, 1 << 16)) for left in range(total, 0, -(1 << 16)))
+        return (rng.permutation(size)[:left] for left in range(total, 0, -size))
 
 
 class SubsetRandomSampler(_Shuffler):
@@ -115,10 +117,10 @@ class SubsetRandomSampler(_Shuffler):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def next_epoch(self) -> np.ndarray:
+    def blocks(self) -> Iterable[np.ndarray]:
         keys = self.indices
         numbers = len(keys) and hasattr(keys[0], "__index__")
-        return self._next_rng().permutation(np.asarray(keys) if numbers else np.fromiter(keys, object))
+        return [self._next_rng().permutation(np.asarray(keys) if numbers else np.fromiter(keys, object))]
 
 
 class WeightedRandomSampler(_Shuffler):
@@ -150,9 +152,9 @@ class WeightedRandomSampler(_Shuffler):
     def __len__(self) -> int:
         return self.num_samples
 
-    def next_epoch(self) -> np.ndarray:
+    def blocks(self) -> Iterable[np.ndarray]:
         weights = np.asarray(self.weights).astype(np.float64)
-        return self._next_rng().choice(len(weights), len(self), self.replacement, weights / weights.sum())
+        return [self._next_rng().choice(len(weights), len(self), self.replacement, weights / weights.sum())]
 
 
 class DistributedSampler(_Shuffler):
@@ -207,10 +209,10 @@ class DistributedSampler(_Shuffler):
     def __len__(self) -> int:
         return self.num_samples
 
-    def next_epoch(self) -> np.ndarray:
+    def blocks(self) -> Iterable[np.ndarray]:
         rng, size = self._next_rng(), len(self.dataset)
         order = rng.permutation(size) if self.shuffle else np.arange(size)
-        return np.resize(order, self.total_size)[self.rank :: self.num_replicas].copy()
+        return [np.resize(order, self.total_size)[self.rank :: self.num_replicas].copy()]
 
 
 class BatchSampler(Sampler[list[Any]]):

@@ -9,7 +9,7 @@ import operator
 import random
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import numpy as np
 inside_loader = ContextVar("inside_loader", default=False)
 """True while a loader runs its sampler under the epoch's seed."""
 
+_legacy: Any = np.random.mtrand  # Home of NumPy's global generator, `_rand`.
 _LONG = 64  # A container longer than this is searched only if its first item holds a generator.
 _DEEP = 24
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
@@ -79,19 +80,28 @@ class Generators:
     def seed(self, seed: int) -> None:
         random.seed(seed)
         # Copying NumPy's global state takes longer than loading a small batch, so it is swapped out instead.
-        np.random.set_bit_generator(self._twister)
+        _legacy.set_bit_generator(self._twister)
         np.random.seed(seed & 0xFFFFFFFF)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed >> 21)  # Other bits than NumPy's: both are MT19937.
         for path, generator in self.held.items():
             reseed(generator, mix(seed, path))
 
+    def borrow(self, seed: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` under `seed`, and leave the caller's streams as they were."""
+        saved = self.save()
+        try:
+            self.seed(seed)
+            return function(*args)
+        finally:
+            self.restore(saved)
+
     def save(self) -> tuple[Any, ...]:
         torch = sys.modules.get("torch")
-        bits = np.random.get_bit_generator()
+        bits = _legacy.get_bit_generator()
         # A swap drops the spare half of NumPy's last pair of normal draws. A small stand-in lets us ask
         # whether there is one without copying the twister.
-        legacy: Any = np.random.mtrand._rand
+        legacy = _legacy._rand
         legacy._bit_generator = self._stand_in
         spare = legacy.get_state(legacy=False)
         legacy._bit_generator = bits
@@ -101,9 +111,9 @@ class Generators:
     def restore(self, saved: tuple[Any, ...]) -> None:
         python, bits, spare, torch, held = saved
         random.setstate(python)
-        np.random.set_bit_generator(bits)
+        _legacy.set_bit_generator(bits)
         if spare["has_gauss"]:
-            legacy: Any = np.random.mtrand._rand
+            legacy = _legacy._rand
             legacy._bit_generator = self._stand_in
             legacy.set_state(spare)
             legacy._bit_generator = bits
@@ -132,7 +142,7 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
     """
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.Generator, np.random.RandomState, *([torch.Generator] if torch else []))
-    shared = (random._inst, np.random.mtrand._rand, torch and torch.default_generator)  # type: ignore[attr-defined]
+    shared = (random._inst, _legacy._rand, torch and torch.default_generator)
     seen = {id(value): value for value in (*shared, *ignore)}
     found: dict[str, Any] = {}
 
@@ -145,7 +155,7 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
                 found[path] = value
             return
         before = len(found)
-        is_data = type(value) in (list, tuple, dict) and len(value) > _LONG
+        is_data = issubclass(type(value), (list, tuple, dict)) and len(value) > _LONG
         for name, child in _references(value):
             visit(child, f"{path}.{name}", depth + 1)
             if is_data and len(found) == before:
@@ -182,7 +192,7 @@ def _references(value: Any) -> Iterable[tuple[Any, Any]]:
             if _is_users(base.__module__):
                 yield from sorted(vars(base).items(), key=operator.itemgetter(0))
     elif not issubclass(kind, types.ModuleType):
-        state = object.__getstate__(value) if hasattr(kind, "__slots__") or kind.__dictoffset__ else None
+        state: Any = object.__getstate__(value) if hasattr(kind, "__slots__") or kind.__dictoffset__ else None
         for attributes in state if isinstance(state, tuple) else [state]:
             yield from (attributes or {}).items()
         yield "class", kind

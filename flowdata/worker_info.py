@@ -1,5 +1,6 @@
 """What a worker tells user code about itself. Asking is also how a stream shows that it shards itself."""
 
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,27 +18,67 @@ class WorkerInfo:
     dataset: Any = field(repr=False)
 
 
-class _Identity(threading.local):
+@dataclass
+class Role:
+    """A worker's identity, and who has asked for it."""
+
     info: WorkerInfo | None = None
-    asked = 0
-    asked_in_init = False
+    asked: int = 0
+    asked_in_init: bool = False
+    sharded_streams: set[int] = field(default_factory=set)
 
 
-identity = _Identity()
-"""A worker thread's own record."""
+class _Current(threading.local):
+    role = Role()  # The class holds the process's role, which a worker thread hides with its own.
+
+
+current = _Current()
 
 
 def get_worker_info() -> WorkerInfo | None:
     """Describe the worker that is calling, or return None outside a worker."""
-    identity.asked += 1
-    return identity.info
+    current.role.asked += 1
+    return current.role.info
+
+
+def become_worker(info: WorkerInfo, whole_process: bool) -> None:
+    current.role = Role(info)
+    if whole_process:
+        _Current.role = current.role
+
+
+def answer_for_torch() -> bool:
+    """Make this worker process one of torch's too, and say whether torch was there to be told."""
+    if data := sys.modules.get("torch.utils.data"):
+        sys.modules["torch"].set_num_threads(1)
+        # User code has imported the function by name, so only a change to its body reaches every caller.
+        data.get_worker_info.__code__ = _torch_get_worker_info.__code__
+    return data is not None
+
+
+def _torch_get_worker_info() -> Any:  # Runs with the globals of torch's module.
+    import sys
+
+    # Told that it is in a worker, torch's collation would allocate in /dev/shm, only for us to copy it out.
+    if sys._getframe(1).f_globals.get("__name__") == "torch.utils.data._utils.collate":
+        return None
+    return sys.modules["flowdata"].get_worker_info()
+
+
+def open_stream(stream: Iterable[Any]) -> tuple[list[Any], Iterator[Any], bool]:
+    """Return a stream's first item in a list, the rest, and whether it shards itself."""
+    role = current.role
+    asked = role.asked
+    items = iter(stream)
+    first = list(islice(items, 1))
+    if role.info and (role.asked_in_init or role.asked > asked):
+        role.sharded_streams.add(id(stream))  # It may remember the answer, and not ask in later epochs.
+    return first, items, id(stream) in role.sharded_streams
 
 
 def this_workers_share(stream: Iterable[Any]) -> Iterator[Any]:
     """Yield all of a stream that shards itself. Any other is left to worker 0."""
-    asked = identity.asked
-    items = iter(stream)
-    first = list(islice(items, 1))
-    if identity.info is None or identity.info.id == 0 or identity.asked_in_init or identity.asked > asked:
+    first, rest, sharded = open_stream(stream)
+    if sharded or current.role.info is None or current.role.info.id == 0:
         yield from first
-        yield from items
+        yield from rest

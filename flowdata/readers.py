@@ -1,0 +1,287 @@
+"""A reader turns a job into a batch. The same one runs inline, on a thread and in a worker process."""
+
+import copy
+import reprlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+from time import perf_counter
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+
+from flowdata.collate import Allocator, collate, default_collate
+from flowdata.datasets import all_parts, is_stream, read_batch, read_samples
+from flowdata.seeding import Generators, Place, held_generators, mix
+from flowdata.stats import TransformProbe
+from flowdata.worker_info import current, open_stream
+
+Venue = Literal["inline", "thread", "process"]
+
+
+class Recipe(NamedTuple):
+    """The loader's arguments that a worker needs."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None
+    batched: bool
+    batch_size: int
+    drop_last: bool
+    skip_errors: tuple[type[Exception], ...]
+    worker_init_fn: Callable[[int], object] | None
+
+
+class Cursor(TypedDict):
+    """How far one shard of a stream has been read."""
+
+    batches: int
+    items: int
+    own: Any
+    """The dataset's own state. Once `done`, it dates from before the last read: see `_resume`."""
+    done: bool
+
+
+class IndexJob(NamedTuple):
+    place: Place
+    indices: Any
+
+    def __str__(self) -> str:
+        return f"indices {_brief.repr(_keys(self.indices))}"
+
+
+class StreamJob(NamedTuple):
+    """Asks for a shard's next batch. The epoch's first job has a cursor to start from."""
+
+    place: Place
+    start: Cursor | None = None
+    shards: int = 0
+    """How many shards the cursor is one of, or 0 if that is not yet known."""
+
+    def __str__(self) -> str:
+        return "the stream's next batch"
+
+
+class Skipped(NamedTuple):
+    """A sample that was left out, and why."""
+
+    index: Any
+    error: str
+
+
+@dataclass(slots=True)
+class Reply:
+    """What came of a job: a batch, an error, or neither (all samples skipped, or the stream's end)."""
+
+    place: Place
+    salt: int = 0
+    """The first index or the shard, so that ranks and shards at the same place draw differently."""
+    has_batch: bool = False
+    batch: Any = None
+    error: BaseException | None = None
+    skipped: tuple[Skipped, ...] = ()
+    cursor: Cursor | None = None
+    shards: int = 0
+    read: float = 0.0
+    transform: float = 0.0
+    collate: float = 0.0
+    transfer: float = 0.0
+
+    def seed_for(self, stage: str) -> int:
+        return mix(*self.place, self.salt, stage)
+
+
+def make_reader(recipe: Recipe, venue: Venue, empty: Allocator | None = None) -> "Reader":
+    return (StreamReader if is_stream(recipe.dataset) else IndexReader)(recipe, venue, empty)
+
+
+class Reader:
+    """Call it with a job. It returns the job's errors instead of raising them."""
+
+    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator | None) -> None:
+        self.recipe, self.dataset, self.venue, self.empty = recipe, recipe.dataset, venue, empty
+        self.probe = TransformProbe(all_parts(self.dataset))
+
+    def __call__(self, job: Any) -> Reply:
+        reply = Reply(job.place)
+        try:
+            self.fill(reply, job)
+        except Exception as error:
+            reply.error = error
+        reply.transform = reply.read * self.probe.share
+        reply.read -= reply.transform
+        return reply
+
+    def fill(self, reply: Reply, job: Any) -> None:
+        raise NotImplementedError
+
+    def seeded(self, generators: Generators, reply: Reply, function: Callable[..., Any], *args: Any) -> Any:
+        if self.venue == "inline":
+            return generators.borrow(reply.seed_for("read"), function, *args)
+        if self.venue == "process":  # Threads share the generators, so they must leave them alone.
+            generators.seed(reply.seed_for("read"))
+        return function(*args)
+
+    def collate(self, reply: Reply, samples: Any, job: object) -> None:
+        start, collate_fn = perf_counter(), self.recipe.collate_fn
+        try:
+            if not self.recipe.batched:
+                reply.batch = collate_fn(samples[0]) if collate_fn else samples[0]
+            elif collate_fn is default_collate or collate_fn is None:
+                reply.batch = collate(samples, self.empty)
+            else:
+                reply.batch = collate_fn(samples)
+        except Exception as error:
+            error.add_note(f"DataLoader: raised while collating {job}")
+            raise
+        reply.has_batch, reply.collate = True, perf_counter() - start
+
+
+class IndexReader(Reader):
+    """Reads a map-style dataset: a whole batch at once if it can, else sample by sample under a seed."""
+
+    _searched_twice = False
+
+    @cached_property
+    def generators(self) -> Generators:
+        return Generators(self._held())
+
+    def _held(self) -> dict[str, Any]:
+        roots = {f"dataset{i}": part for i, part in enumerate(all_parts(self.dataset))}
+        return held_generators({**roots, "collate_fn": self.recipe.collate_fn})
+
+    def fill(self, reply: Reply, job: IndexJob) -> None:
+        first = job.indices[0] if len(job.indices) else None
+        reply.salt = int(first) if isinstance(first, (int, np.integer)) else 0
+        failure = None
+        if self.recipe.collate_fn is default_collate and self.recipe.batched:
+            start = perf_counter()
+            try:
+                batch = self.probe.run(read_batch, self.dataset, job.indices)
+            except Exception as error:
+                batch, failure = NotImplemented, error
+            if batch is not NotImplemented:
+                reply.has_batch, reply.batch, reply.read = True, batch, perf_counter() - start
+                return
+        had_torch = "torch" in sys.modules
+        self.seeded(self.generators, reply, self._load, reply, job, failure)
+        if not self._searched_twice and self.venue != "thread":
+            # A dataset may build its transforms, or import torch, on first use: too late to have been seeded.
+            self._searched_twice, held = True, self._held()
+            if held.keys() != self.generators.held.keys() or had_torch != ("torch" in sys.modules):
+                self.generators = Generators(held)
+                self.seeded(self.generators, reply, self._load, reply, job, failure)
+
+    def _load(self, reply: Reply, job: IndexJob, failure: Exception | None) -> None:
+        start = perf_counter()
+        samples = self.probe.run(self._read, reply, job, failure)
+        reply.read = perf_counter() - start
+        if not reply.skipped or samples:
+            self.collate(reply, samples, job)
+
+    def _read(self, reply: Reply, job: IndexJob, failure: Exception | None) -> Any:
+        """Read the samples. If a bulk read has failed, reading them singly finds the one to blame."""
+        dataset, keys = self.dataset, _keys(job.indices)
+        bulk = self.recipe.batched and getattr(dataset, "__getitems__", None)
+        if bulk and not failure:
+            try:
+                return bulk(keys)
+            except Exception as error:
+                failure = error
+        samples: list[Any] = []
+        reply.skipped = ()
+        for key in keys:
+            try:
+                samples.append(read_samples(dataset, [key])[0] if bulk else dataset[key])
+            except self.recipe.skip_errors as error:
+                reply.skipped += (Skipped(key, f"{type(error).__name__}: {error}"),)
+            except Exception as error:
+                error.add_note(
+                    f"DataLoader: raised by the sample at index {key!r} of {type(dataset).__name__}"
+                )
+                raise
+        if failure and not reply.skipped and not isinstance(failure, self.recipe.skip_errors):
+            failure.add_note(f"DataLoader: raised while reading {job} of {type(dataset).__name__}")
+            raise failure
+        return samples
+
+
+class StreamReader(Reader):
+    """Reads one shard of an iterable dataset, and reports a cursor with every batch."""
+
+    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator | None) -> None:
+        super().__init__(recipe, venue, empty)
+        self.generators = Generators({})  # Generators that a stream holds are part of its own state.
+        self.has_state = hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
+        self.shard = current.role.info.id if venue == "process" and current.role.info else 0
+        self.shards = 0
+        self.items: Iterator[Any] = iter(())
+        self.cursor = Cursor(batches=0, items=0, own=None, done=True)
+
+    def fill(self, reply: Reply, job: StreamJob) -> None:
+        reply.salt = self.shard
+        if job.start:
+            self._resume(reply, job.start, job.shards)
+        reply.place = job.place._replace(position=self.cursor["items"])
+        self.seeded(self.generators, reply, self._load, reply, job)
+        reply.cursor, reply.shards = self.cursor, self.shards
+
+    def _resume(self, reply: Reply, cursor: Cursor, shards: int) -> None:
+        self.cursor, self.items = cursor, self._open(shards)
+        if cursor["own"] is not None:
+            self.dataset.load_state_dict(copy.deepcopy(cursor["own"]))
+            # Streams differ in what their state means after the end. Running off the end again leaves any of
+            # them as it was.
+            if cursor["done"] or not cursor["batches"]:
+                self.seeded(self.generators, reply, list, self.items)
+                self.items = self._open(shards)
+        elif not cursor["done"]:
+            for position in range(0, cursor["items"], self.recipe.batch_size):
+                reply.place = reply.place._replace(position=position)
+                self.seeded(self.generators, reply, list, islice(self.items, self.recipe.batch_size))
+
+    def _open(self, expected: int) -> Iterator[Any]:
+        first, rest, sharded = open_stream(self.dataset)
+        role = current.role
+        if not self.shards:
+            self.shards = 1
+            if self.venue == "process" and role.info:
+                # The other workers start only once worker 0 has found that the stream shards itself.
+                self.shards = role.info.num_workers if sharded or role.asked or self.shard else 1
+                # A stream that asks too late is being read by this worker alone, and must hear so.
+                role.info = replace(role.info, num_workers=self.shards)
+        if expected not in (0, self.shards):
+            raise ValueError(
+                f"DataLoader: the state was saved from a stream in {expected} shard(s), but it now has "
+                f"{self.shards}. A stream that shards itself resumes only with the same num_workers."
+            )
+        yield from chain(first, rest)
+
+    def _load(self, reply: Reply, job: StreamJob) -> None:
+        before, size, start = self.cursor, self.recipe.batch_size, perf_counter()
+        if before["done"]:
+            return
+        samples: list[Any] = []
+        try:
+            self.probe.run(samples.extend, islice(self.items, size))
+        except Exception as error:
+            item = before["items"] + len(samples)
+            error.add_note(f"DataLoader: raised by item {item} of {type(self.dataset).__name__}")
+            raise
+        done = len(samples) < size
+        own = copy.deepcopy(self.dataset.state_dict()) if self.has_state and not done else before["own"]
+        self.cursor = Cursor(
+            batches=before["batches"] + 1, items=before["items"] + len(samples), own=own, done=done
+        )
+        reply.read = perf_counter() - start
+        if samples and not (done and self.recipe.drop_last):
+            self.collate(reply, samples, job)
+
+
+def _keys(indices: Any) -> list[Any]:
+    return indices.tolist() if isinstance(indices, np.ndarray) else indices  # type: ignore[no-any-return]
+
+
+_brief = reprlib.Repr()
+_brief.maxlist = 256

@@ -1,0 +1,6 @@
+import pytest
+
+
+def pytest_itemcollected(item):
+    # Other tests leave threads in this process, and from Python 3.12 a fork then warns.
+    item.add_marker(pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"))
