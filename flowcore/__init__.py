@@ -1,0 +1,60 @@
+"""A compact tensor and autograd engine with PyTorch's names, whose `nn.Graph` compiles a whole training step."""
+
+# ruff: noqa: F401
+from flowcore import cuda, nn, optim, utils
+from flowcore.backends.host import get_num_threads, set_num_threads
+from flowcore.cuda import default_device
+from flowcore.devices import Device as device
+from flowcore.dtypes import bool_ as bool
+from flowcore.dtypes import float32, float64, int8, int16, int32, int64, uint8
+from flowcore.functions import (
+    abs,
+    add,
+    all,
+    amax,
+    amin,
+    any,
+    argmax,
+    div,
+    eq,
+    exp,
+    flatten,
+    isnan,
+    log,
+    matmul,
+    max,
+    maximum,
+    mean,
+    minimum,
+    mul,
+    neg,
+    permute,
+    pow,
+    relu,
+    reshape,
+    sqrt,
+    squeeze,
+    sub,
+    sum,
+    transpose,
+    unsqueeze,
+    where,
+)
+from flowcore.tensors.autograd import enable_grad, is_grad_enabled, no_grad
+from flowcore.tensors.creation import (
+    arange,
+    as_tensor,
+    from_numpy,
+    full,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from flowcore.tensors.random import manual_seed, rand, randint, randn
+from flowcore.tensors.tensor import Tensor
+
+__version__ = "0.1.0"
+
+float, double, long = float32, float64, int64

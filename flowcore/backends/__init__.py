@@ -1,0 +1,40 @@
+"""A back end turns kernels into code and launches plans. Each is imported when it is first used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Protocol
+
+from flowcore.compiler.plan import Generator, Plan
+
+if TYPE_CHECKING:
+    from flowcore.backends.cuda.driver import Driver
+
+Launch = Callable[[Sequence[int]], None]
+"""Runs a plan on the addresses of its arguments and results."""
+
+
+class Backend(Generator, Protocol):
+    def load(self, plan: Plan) -> Launch: ...
+
+
+@cache
+def cpu_backend() -> Backend:
+    from flowcore.backends.cpu.backend import CpuBackend
+    from flowcore.backends.cpu.target import host
+
+    return CpuBackend(host())
+
+
+@cache
+def cuda_driver(index: int) -> Driver:
+    from flowcore.backends.cuda.driver import Driver
+
+    return Driver(index)
+
+
+def cuda_backend(index: int) -> Backend:
+    from flowcore.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(cuda_driver(index))

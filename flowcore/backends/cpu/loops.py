@@ -1,0 +1,217 @@
+"""The one template behind every CPU kernel: a loop nest around a tile of vector registers.
+
+A map is the template with no fold. A contraction is the template with fused multiply-add as its step.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from flowcore.backends.cpu.assembler import Assembler
+from flowcore.backends.cpu.cost import LANE, Schedule
+from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
+from flowcore.backends.cpu.point import ZEROS, Point
+from flowcore.compiler.kernel import Kernel, Layouts, total
+from flowcore.compiler.plan import Code
+from flowcore.dtypes import bool_
+from flowcore.symbolic.index import Axis, Guard, Index
+from flowcore.symbolic.scalar import Scalar, select
+
+TASK_CYCLES = 12_000
+"""About this much work makes one task: enough to hide the cost of claiming it."""
+MAX_TASKS = 512
+MAX_BORDER = 3
+
+# Wide vectors are split in two on some processors unless the function asks for them.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+class _Nest(NamedTuple):
+    """The loops entered so far: each axis in terms of counters, the lane and its place in the tile."""
+
+    values: Mapping[Axis, Index]
+    tile: Mapping[Axis, Axis]
+
+    def points(self, axes: Sequence[Axis]) -> list[dict[Axis, Index]]:
+        places = [self.tile[axis] for axis in axes]
+        choices = itertools.product(*[map(Index.of, range(place.size)) for place in places])
+        return [dict(zip(places, choice, strict=True)) for choice in choices]
+
+
+def emit(kernel: Kernel, schedule: Schedule, layouts: Layouts) -> Code:
+    """Write the function `kernel(places, bases, task)`. Buffer n is at bases[places[2n]] + places[2n + 1]."""
+    emitter = _Emitter(kernel, schedule, layouts)
+    emitter.parallel_loops(kernel.axes, _Nest({}, {}))
+    parameters = "".join(f"ptr noalias {name}, " for name in emitter.parameters.values())
+    work = emitter.asm.define(f"internal void @work({parameters}i64 %task) {_ATTRIBUTES}")
+
+    asm, addresses = Assembler(), []
+    for number in range(len(kernel.buffers)):
+        base, offset = (asm.value(f"load i64, ptr {asm.field('%places', 2 * number + k)}") for k in (0, 1))
+        base = asm.value(f"load ptr, ptr {asm.field('%bases', base)}")
+        addresses.append(f"ptr {asm.value(f'getelementptr i8, ptr {base}, i64 {offset}')}, ")
+    asm.do(f"call void @work({''.join(addresses)}i64 %task)")
+    entry = asm.define(f"void @kernel(ptr %places, ptr %bases, i64 %task) {_ATTRIBUTES}")
+    return Code(kernel, f"{ZEROS}\n{work}{entry}", emitter.tasks)
+
+
+class _Emitter:
+    def __init__(self, kernel: Kernel, schedule: Schedule, layouts: Layouts) -> None:
+        self.kernel, self.schedule, self.layouts = kernel, schedule, layouts
+        self.asm = Assembler()
+        self.parameters = {buffer: f"%b{number}" for number, buffer in enumerate(kernel.buffers)}
+        self.lane = Axis(LANE, schedule.lanes)
+        self.guards = list(kernel.fold.guards) if kernel.fold else []
+        if kernel.fold and (axis := schedule.lane_axis) in kernel.fold.axes:
+            self.guards.append(Guard(Index.of(axis), axis.size))
+        self.ranges: dict[Axis, tuple[str, str]] = {}
+        self.tasks = self._share_out()
+
+    def _share_out(self) -> int:
+        """Cut the outermost loops into tasks, and work out which passes belong to this one."""
+        wanted = min(math.ceil(self.schedule.cycles / TASK_CYCLES), MAX_TASKS)
+        shares = {}
+        for axis in self.kernel.axes:
+            shares[axis] = max(1, min(self.schedule.passes(axis), wanted))
+            wanted //= shares[axis]
+        asm, rest = self.asm, "%task"
+        for axis, count in reversed(shares.items()):
+            if count > 1:
+                share, rest = (asm.value(f"{opcode} i64 {rest}, {count}") for opcode in ("urem", "udiv"))
+                first = asm.value(f"mul i64 {share}, {self.schedule.passes(axis)}")
+                last = asm.value(f"add i64 {first}, {self.schedule.passes(axis)}")
+                self.ranges[axis] = (
+                    asm.value(f"udiv i64 {first}, {count}"),
+                    asm.value(f"udiv i64 {last}, {count}"),
+                )
+        return math.prod(shares.values())
+
+    def parallel_loops(self, axes: Sequence[Axis], nest: _Nest) -> None:
+        if axes:
+            for inner in self._loop(axes[0], nest):
+                self.parallel_loops(axes[1:], inner)
+            return
+        points = nest.points(self.kernel.axes)
+        totals = self._fold(nest, points) if self.kernel.fold else [""] * len(points)
+        lane = self.lane if self.schedule.lane_axis in self.kernel.axes else Axis(LANE, 1)
+        for places, result in zip(points, totals, strict=True):
+            point = self._point(nest, places, lane)
+            registers = point.evaluate(self.kernel.body, _totals(self.kernel.body, result))
+            for element, value in self.kernel.stores:
+                point.store(element, registers[value])
+
+    def _fold(self, nest: _Nest, points: list[dict[Axis, Index]]) -> list[str]:
+        fold, asm = self.kernel.fold, self.asm
+        assert fold is not None
+        type_ = vector_type(fold.start.dtype, self.lane.size)
+        accumulators = [asm.variable(type_) for _ in points]
+        for accumulator in accumulators:
+            asm.do(f"store {type_} {literal(fold.start.detail, fold.start.dtype)}, ptr {accumulator}")
+        self._fold_loops(fold.axes, nest, self.guards, list(zip(points, accumulators, strict=True)))
+        totals = [asm.fresh(f"load {type_}, ptr {accumulator}") for accumulator in accumulators]
+        return list(map(self._merge_lanes, totals)) if self.schedule.lane_axis in fold.axes else totals
+
+    def _fold_loops(
+        self,
+        axes: Sequence[Axis],
+        nest: _Nest,
+        guards: list[Guard],
+        tile: list[tuple[dict[Axis, Index], str]],
+    ) -> None:
+        # A guard that is the same across the tile skips all the loops inside it.
+        varying = {self.lane, *nest.tile.values()}
+        known = {
+            guard: guard.substitute(nest.values) for guard in guards if guard.value.axes.isdisjoint(axes)
+        }
+        uniform = {guard: bound for guard, bound in known.items() if bound.value.axes.isdisjoint(varying)}
+        guards = [guard for guard in guards if guard not in uniform]
+        with self.asm.when(self._point(nest, {}, self.lane).condition(list(uniform.values()))):
+            if not axes:
+                self._steps(nest, guards, tile)
+                return
+            for inner in self._loop(axes[0], nest):
+                self._fold_loops(axes[1:], inner, guards, tile)
+
+    def _steps(self, nest: _Nest, guards: list[Guard], tile: list[tuple[dict[Axis, Index], str]]) -> None:
+        fold, asm = self.kernel.fold, self.asm
+        assert fold is not None
+        type_ = vector_type(fold.start.dtype, self.lane.size)
+        inside, new, old = Scalar("given", bool_), total(fold.start.dtype), total(fold.start.dtype)
+        for unrolled in nest.points(fold.axes):
+            for places, accumulator in tile:
+                point = self._point(nest, places | unrolled, self.lane)
+                bound = [guard.substitute(point.values) for guard in guards]
+                if any(guard.never for guard in bound):
+                    continue
+                before = asm.fresh(f"load {type_}, ptr {accumulator}")
+                after = point.evaluate(self.kernel.step, _totals(self.kernel.step, before))[fold.step]
+                if not all(guard.always for guard in bound):
+                    after = point.formula(
+                        select(inside, new, old), {inside: point.mask(bound), new: after, old: before}
+                    )
+                asm.do(f"store {type_} {after}, ptr {accumulator}")
+
+    def _merge_lanes(self, register: str) -> str:
+        fold, width = self.kernel.fold, self.lane.size
+        assert fold is not None
+        left, right = total(fold.start.dtype), total(fold.start.dtype)
+        while width > 1:
+            type_, width = vector_type(fold.start.dtype, width), width // 2
+            low, high = (shuffle(self.asm, register, type_, range(k, k + width)) for k in (0, width))
+            point = self._point(_Nest({}, {}), {}, Axis(LANE, width))
+            register = point.formula(fold.merge(left, right), {left: low, right: high})
+        return register
+
+    def _point(self, nest: _Nest, places: Mapping[Axis, Index], lane: Axis) -> Point:
+        values = {axis: index.substitute(places) for axis, index in nest.values.items()}
+        return Point(self.asm, self.parameters, self.layouts, values, lane)
+
+    def _loop(self, axis: Axis, nest: _Nest) -> Iterator[_Nest]:
+        """Emit a loop for each segment of `axis`. The caller emits the body at each yield."""
+        asm, width, size = self.asm, self.schedule.width(axis), self.schedule.tile.get(axis, 1)
+        for segment in self._segments(axis, nest):
+            start: str | int = 0
+            stop: str | int = len(segment)
+            if axis in self.ranges:
+                first, last = (asm.value(f"sub i64 {end}, {segment.start}") for end in self.ranges[axis])
+                start = asm.value(f"select i1 {asm.value(f'icmp sgt i64 {first}, 0')}, i64 {first}, i64 0")
+                stop = asm.value(
+                    f"select i1 {asm.value(f'icmp slt i64 {last}, {stop}')}, i64 {last}, i64 {stop}"
+                )
+            with ExitStack() as stack:
+                counter = Axis(stack.enter_context(asm.count(start, stop)) if stop != 1 else "", len(segment))
+                place = Axis(f"{axis}.tile", min(size, self.schedule.vectors(axis) - segment.start * size))
+                value = ((Index.of(counter) + segment.start) * size + Index.of(place)) * width
+                value += Index.of(self.lane) if width > 1 else 0
+                yield _Nest({**nest.values, axis: value}, {**nest.tile, axis: place})
+
+    def _segments(self, axis: Axis, nest: _Nest) -> list[range]:
+        """Cut off, one by one, the passes that are short or in which part of the tile fails a guard.
+
+        What is left runs with no checks, and in each pass that was cut off the checks are constants.
+        """
+        passes, span = self.schedule.passes(axis), self.schedule.width(axis) * self.schedule.tile.get(axis, 1)
+        tiled = {self.schedule.lane_axis, *self.schedule.tile}
+        guards = [g for g in self.guards if axis in g.value.axes and not g.value.axes.isdisjoint(tiled)]
+
+        def clear(start: int, stop: int) -> bool:
+            stretch = Index.of(Axis("stretch", (stop - start) * span)) + start * span
+            return all(guard.substitute({**nest.values, axis: stretch}).always for guard in guards)
+
+        start, stop = 0, axis.size // span
+        while start < min(stop, MAX_BORDER) and not clear(start, start + 1):
+            start += 1
+        while stop > max(start, passes - MAX_BORDER) and not clear(stop - 1, stop):
+            stop -= 1
+        if start < stop and not clear(start, stop):
+            start, stop = 0, axis.size // span
+        cuts = sorted({*range(start + 1), *range(stop, passes + 1)})
+        return [range(*pair) for pair in itertools.pairwise(cuts)]
+
+
+def _totals(scalars: Sequence[Scalar], register: str) -> dict[Scalar, str]:
+    return {scalar: register for scalar in scalars if scalar.instruction == "total"}

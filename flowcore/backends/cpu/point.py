@@ -1,0 +1,180 @@
+"""Emits formulas at one point of a register tile: index arithmetic, loads, instructions and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from flowcore.backends.cpu import instructions, polynomials
+from flowcore.backends.cpu.assembler import Assembler
+from flowcore.backends.cpu.instructions import literal, memory_type, vector_type
+from flowcore.compiler.kernel import Buffer, Element, Layouts
+from flowcore.dtypes import DType, float32
+from flowcore.symbolic.index import Axis, Guard, Index
+from flowcore.symbolic.scalar import Scalar, walk
+
+ZEROS = "@zeros = private constant [128 x i8] zeroinitializer"
+"""Where a load goes instead of leaving its buffer."""
+
+
+class Point:
+    """`values` gives the kernel's axes in terms of `lane` and of loop counters, whose names are registers."""
+
+    def __init__(
+        self,
+        asm: Assembler,
+        parameters: Mapping[Buffer, str],
+        layouts: Layouts,
+        values: Mapping[Axis, Index],
+        lane: Axis,
+    ) -> None:
+        self.asm, self.parameters, self.layouts, self.values, self.lane = (
+            asm,
+            parameters,
+            layouts,
+            values,
+            lane,
+        )
+        self.width = lane.size
+
+    def evaluate(self, scalars: Sequence[Scalar], given: Mapping[Scalar, str]) -> dict[Scalar, str]:
+        """Return the register of each of `scalars`, which are in order. Those `given` have one already."""
+        registers = dict(given)
+        for scalar in scalars:
+            if scalar not in registers:
+                registers[scalar] = self._emit(scalar, [registers[argument] for argument in scalar.arguments])
+        return registers
+
+    def formula(self, result: Scalar, given: Mapping[Scalar, str]) -> str:
+        return self.evaluate(walk([result]), given)[result]
+
+    def mask(self, guards: Sequence[Guard]) -> str:
+        """The lanes in which the guards, already in terms of counters, all hold."""
+        return self._gather(
+            "i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in self._lanes()]
+        )
+
+    def condition(self, guards: Sequence[Guard]) -> str:
+        if any(guard.never for guard in guards):
+            return "false"
+        tests = [
+            self.asm.value(f"icmp ult i64 {self._index(g.value)}, {g.size}") for g in guards if not g.always
+        ]
+        return reduce(lambda a, b: self.asm.value(f"and i1 {a}, {b}"), tests) if tests else "true"
+
+    def store(self, element: Element, register: str) -> None:
+        element, layout, dtype = (
+            element.substitute(self.values),
+            self.layouts[element.buffer],
+            element.buffer.dtype,
+        )
+        offset, type_ = layout.offset(element.at), memory_type(dtype)
+        vector = f"<{self.width} x {type_}>"
+        if dtype.kind == "b":
+            register = self.asm.value(f"zext {vector_type(dtype, self.width)} {register} to {vector}")
+        # A blocked layout has room for the lanes past the end of its last block.
+        has_room = layout.lane_dim is not None and self.lane in element.at[layout.lane_dim].terms
+        if offset.stride(self.lane) == 1 and (
+            not element.bounds or (has_room and layout.lanes == self.width)
+        ):
+            address = self._address(element.buffer, offset.substitute(self._lanes()[0]))
+            self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
+            return
+        for number, lane in enumerate(self._lanes()):
+            if not element.substitute(lane).bounds:
+                value = self.asm.value(f"extractelement {vector} {register}, i32 {number}")
+                self.asm.do(
+                    f"store {type_} {value}, ptr {self._address(element.buffer, offset.substitute(lane))}"
+                )
+
+    def _emit(self, scalar: Scalar, arguments: list[str]) -> str:
+        match scalar.instruction:
+            case "constant":
+                return literal(scalar.detail, scalar.dtype)
+            case "load":
+                key = (
+                    scalar.detail.buffer,
+                    self.width,
+                    *[(i, *map(self.values.get, i.axes)) for i in scalar.detail.at],
+                )
+                if key not in self.asm.known:
+                    self.asm.known[key] = self._load(scalar.detail.substitute(self.values))
+                register: str = self.asm.known[key]
+                return register
+            case "inside":
+                return self.mask([scalar.detail.substitute(self.values)])
+            case "index":
+                return self._counting(scalar.detail.substitute(self.values), scalar.dtype)
+            case name if name in polynomials.FOR_FLOAT32 and scalar.dtype == float32:
+                x = Scalar("given", float32)
+                return self.formula(polynomials.FOR_FLOAT32[name](x), {x: arguments[0]})
+        return instructions.compute(self.asm, scalar, arguments, self.width)
+
+    def _load(self, element: Element) -> str:
+        buffer, layout, type_ = (
+            element.buffer,
+            self.layouts[element.buffer],
+            memory_type(element.buffer.dtype),
+        )
+        offset = layout.offset(element.at)
+        guards = () if offset.low in layout.extent and offset.high in layout.extent else element.bounds
+
+        def read(what: str, lane: Mapping[Axis, Index]) -> str:
+            inside = self.condition([guard.substitute(lane) for guard in guards])
+            address = self._address(buffer, offset.substitute(lane))
+            if inside != "true":
+                address = self.asm.value(f"select i1 {inside}, ptr {address}, ptr @zeros")
+            return self.asm.value(f"load {what}, ptr {address}, align {buffer.dtype.itemsize}")
+
+        vector, lanes = f"<{self.width} x {type_}>", self._lanes()
+        stride = None if any(self.lane in guard.value.axes for guard in guards) else offset.stride(self.lane)
+        if stride == 1:
+            register = read(vector, lanes[0])
+        else:
+            register = self._gather(
+                type_, [read(type_, lane) for lane in (lanes[:1] if stride == 0 else lanes)]
+            )
+        if buffer.dtype.kind == "b":
+            register = self.asm.value(f"icmp ne {vector} {register}, zeroinitializer")
+        return register
+
+    def _counting(self, index: Index, dtype: DType) -> str:
+        vector = self._gather("i64", [self._index(index.substitute(lane)) for lane in self._lanes()])
+        if dtype.itemsize == 8:
+            return vector
+        return self.asm.value(f"trunc <{self.width} x i64> {vector} to {vector_type(dtype, self.width)}")
+
+    def _lanes(self) -> list[dict[Axis, Index]]:
+        return [{self.lane: Index.of(number)} for number in range(self.width)]
+
+    def _gather(self, type_: str, scalars: list[str]) -> str:
+        """A vector of one scalar for each lane, or of one for all."""
+        vector, register = f"<{self.width} x {type_}>", "poison"
+        uniform = len(set(scalars)) == 1
+        for number, scalar in enumerate(scalars[:1] if uniform else scalars):
+            register = self.asm.value(f"insertelement {vector} {register}, {type_} {scalar}, i32 {number}")
+        return instructions.shuffle(self.asm, register, vector, [0] * self.width) if uniform else register
+
+    def _address(self, buffer: Buffer, offset: Index) -> str:
+        """The constant is added last, so that the points of a tile share one base register."""
+        address = self.parameters[buffer]
+        for part in (self._index(Index(offset.terms)), str(offset.constant)):
+            if part != "0":
+                address = self.asm.value(
+                    f"getelementptr {memory_type(buffer.dtype)}, ptr {address}, i64 {part}"
+                )
+        return address
+
+    def _index(self, index: Index) -> str:
+        parts = []
+        for atom, factor in sorted(index.terms.items(), key=lambda term: str(term[0])):
+            if isinstance(atom, Axis):
+                register = atom.name
+            else:
+                register = self.asm.value(
+                    f"{'urem' if atom.remainder else 'udiv'} i64 {self._index(atom.of)}, {atom.by}"
+                )
+            parts.append(register if factor == 1 else self.asm.value(f"mul nsw i64 {register}, {factor}"))
+        if index.constant or not parts:
+            parts.append(str(index.constant))
+        return reduce(lambda a, b: self.asm.value(f"add nsw i64 {a}, {b}"), parts)

@@ -1,0 +1,1 @@
+"""The CUDA back end: kernels as CUDA C, compiled and launched through CuPy."""

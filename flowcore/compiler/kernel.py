@@ -1,0 +1,186 @@
+"""A lowered cluster: loops over axes, at most one fold, and formulas to store. Both back ends start here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from flowcore.dtypes import DType, Shape
+from flowcore.symbolic.index import Axis, Guard, Index, Position, bounds, combine, row_major
+from flowcore.symbolic.scalar import Scalar, walk
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the elements of an array lie. Dimension `lane_dim`, if any, is cut into blocks of `lanes`
+    neighbours, and its stride is that of a block."""
+
+    shape: Shape
+    strides: Shape
+    lane_dim: int | None = None
+    lanes: int = 1
+
+    @staticmethod
+    def dense(shape: Shape) -> Layout:
+        return Layout(shape, row_major(shape))
+
+    def offset(self, at: Position) -> Index:
+        parts = list(zip(at, self.strides, strict=True))
+        if (dim := self.lane_dim) is not None:
+            parts[dim : dim + 1] = [(at[dim] // self.lanes, self.strides[dim]), (at[dim] % self.lanes, 1)]
+        return combine(parts)
+
+    @cached_property
+    def extent(self) -> range:
+        """The offsets from the first element in memory to the last, unused lanes included."""
+        counts = [
+            -(-size // self.lanes) if dim == self.lane_dim else size for dim, size in enumerate(self.shape)
+        ]
+        spans = [(count - 1) * stride for count, stride in zip(counts, self.strides, strict=True)]
+        return range(sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + self.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Layouts = dict[Buffer, Layout]
+
+
+class Element(NamedTuple):
+    """One element of a buffer. A load from outside the buffer gives an arbitrary value, and no fault."""
+
+    buffer: Buffer
+    at: Position
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*[index.axes for index in self.at])
+
+    @property
+    def bounds(self) -> tuple[Guard, ...]:
+        return bounds(self.at, self.buffer.shape)
+
+    def substitute(self, values: Mapping[Axis, Index]) -> Element:
+        return Element(self.buffer, tuple(index.substitute(values) for index in self.at))
+
+    def load(self) -> Scalar:
+        return Scalar("load", self.buffer.dtype, detail=self)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """total = start; then, at each point of `axes` where the guards hold, total = step."""
+
+    axes: tuple[Axis, ...]
+    guards: tuple[Guard, ...]
+    start: Scalar
+    step: Scalar
+    merge: Callable[[Scalar, Scalar], Scalar]
+    """Joins the totals of two parts of the fold."""
+
+    @property
+    def length(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+
+@dataclass(frozen=True, repr=False)
+class Kernel:
+    """At each point of `axes`, in any order: run the fold, compute every value, then store them."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    stores: tuple[tuple[Element, Scalar], ...]
+    fold: Fold | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def is_contraction(self) -> bool:
+        return self.fold is not None and self.fold.step.instruction == "fma"
+
+    @cached_property
+    def step(self) -> list[Scalar]:
+        """The instructions inside the fold."""
+        return walk([self.fold.step] if self.fold else [])
+
+    @cached_property
+    def body(self) -> list[Scalar]:
+        """The instructions after the fold."""
+        return walk(value for _, value in self.stores)
+
+    @cached_property
+    def elements(self) -> list[Element]:
+        return [*loads(self.step), *loads(self.body), *[element for element, _ in self.stores]]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """The kernel's parameters."""
+        return list(dict.fromkeys(element.buffer for element in self.elements))
+
+    def map_leaves(self, change: Callable[[Scalar], Scalar]) -> Kernel:
+        new: dict[Scalar, Scalar] = {}
+        for scalar in [*self.step, *self.body]:
+            arguments = tuple(new[argument] for argument in scalar.arguments)
+            new[scalar] = replace(scalar, arguments=arguments) if arguments else change(scalar)
+        fold = self.fold and replace(self.fold, step=new[self.fold.step])
+        return replace(self, stores=tuple((element, new[value]) for element, value in self.stores), fold=fold)
+
+    def substitute(self, values: Mapping[Axis, Index]) -> Kernel:
+        """Rewrite every index map. The caller replaces the axes."""
+        kernel = self.map_leaves(
+            lambda s: replace(s, detail=s.detail.substitute(values)) if is_indexed(s) else s
+        )
+        fold = kernel.fold and replace(
+            kernel.fold, guards=tuple(g.substitute(values) for g in kernel.fold.guards)
+        )
+        stores = tuple((element.substitute(values), value) for element, value in kernel.stores)
+        return replace(kernel, stores=stores, fold=fold)
+
+    def __repr__(self) -> str:
+        def loops(axes: tuple[Axis, ...]) -> str:
+            return ", ".join(f"{axis} < {axis.size}" for axis in axes)
+
+        def show(element: Element) -> str:
+            return f"b{self.buffers.index(element.buffer)}{list(element.at)}"
+
+        def listing(scalars: list[Scalar], indent: str) -> list[str]:
+            lines = []
+            for scalar in scalars:
+                names[scalar] = f"v{len(lines) + len(self.step) * (scalars is self.body)}"
+                detail = show(scalar.detail) if scalar.instruction == "load" else scalar.detail
+                operands = [names[a] for a in scalar.arguments] if detail is None else [str(detail)]
+                lines.append(f"{indent}{names[scalar]} = {scalar.instruction} {', '.join(operands)}".rstrip())
+            return lines
+
+        names: dict[Scalar, str] = {}
+        lines = [f"kernel {self.name} for {loops(self.axes) or 'once'}"]
+        if fold := self.fold:
+            guards = "".join(f" if {guard}" for guard in fold.guards)
+            lines.append(f"  fold from {fold.start.detail} for {loops(fold.axes) or 'once'}{guards}")
+            lines += listing(self.step, "    ")
+        lines += listing(self.body, "  ")
+        return "\n".join([*lines, *[f"  {show(element)} = {names[value]}" for element, value in self.stores]])
+
+
+def total(dtype: DType) -> Scalar:
+    return Scalar("total", dtype)
+
+
+def is_indexed(scalar: Scalar) -> bool:
+    return scalar.instruction in ("load", "index", "inside")
+
+
+def loads(scalars: list[Scalar]) -> list[Element]:
+    return list(dict.fromkeys(scalar.detail for scalar in scalars if scalar.instruction == "load"))

@@ -1,0 +1,81 @@
+"""Runs the compiler's stages in order, and keeps what each made so that it can be printed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from flowcore.compiler.kernel import Buffer, Kernel, Layout, Layouts
+from flowcore.compiler.lower import Registry, lower
+from flowcore.compiler.memory import plan_memory
+from flowcore.compiler.partition import Cluster, partition
+from flowcore.compiler.simplify import simplify
+from flowcore.ir import Program
+
+
+class Code(NamedTuple):
+    """A kernel as a back end has written it. `tasks` is how many pieces of it can run at once."""
+
+    kernel: Kernel
+    source: str
+    tasks: int
+
+
+class Generator(Protocol):
+    """A back end's part in compiling."""
+
+    @property
+    def registry(self) -> Registry: ...
+
+    @property
+    def generate(self) -> Callable[[Sequence[Kernel], Layouts], list[Code]]:
+        """Schedules and emits kernels, and adds a layout for each buffer that has none."""
+
+
+class Place(NamedTuple):
+    """Where a buffer lies, in bytes from a base. The bases are the arena, the arguments, then the results."""
+
+    base: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    clusters: list[Cluster]
+    codes: list[Code]
+    places: dict[Buffer, Place]
+    arena_bytes: int
+
+    def describe_memory(self) -> str:
+        lines = [f"arena: {self.arena_bytes} bytes"]
+        for code in self.codes:
+            places = [self.places[buffer] for buffer in code.kernel.buffers]
+            names = [f"external {base - 1}" if base else f"arena+{offset}" for base, offset in places]
+            lines.append(f"  {code.kernel.name}: {', '.join(names)}")
+        return "\n".join(lines)
+
+
+def compile_plan(program: Program, generator: Generator) -> Plan:
+    program = simplify(program)
+    clusters = partition(program)
+
+    outside = [*program.arguments, *program.results]
+    stored = [*outside, *[node for cluster in clusters for node in cluster.outputs]]
+    buffers = {node: Buffer(node.shape, node.dtype) for node in stored}
+    places = {buffers[node]: Place(base, 0) for base, node in enumerate(outside, 1)}
+    layouts = {
+        buffers[node]: Layout.dense(node.shape) if node.strides is None else Layout(node.shape, node.strides)
+        for node in outside
+    }
+    buffers |= {value: buffers[target] for target, value in program.writes.items()}
+
+    kernels = [
+        lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
+        for number, cluster in enumerate(clusters)
+    ]
+    codes = generator.generate(kernels, layouts)
+    offsets, arena_bytes = plan_memory([code.kernel for code in codes], layouts, places)
+    places |= {buffer: Place(0, offset) for buffer, offset in offsets.items()}
+    return Plan(program, clusters, codes, places, arena_bytes)

@@ -1,0 +1,201 @@
+"""A graph traces `build`, its backward pass and the optimizers' step once, and then only launches the plan."""
+
+import itertools
+import pickle
+import random
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+
+from flowcore import trees
+from flowcore.devices import CPU, Device
+from flowcore.nn.module import Module
+from flowcore.nn.recording import Recording
+from flowcore.nn.watch import Watch
+from flowcore.optim.optimizer import Optimizer
+from flowcore.runtime.array import Array, HostArray
+from flowcore.runtime.trace import Lazy, Trace, state, tracing
+from flowcore.tensors import autograd
+from flowcore.tensors.creation import is_array
+from flowcore.tensors.tensor import Tensor
+
+MAX_PLANS = 32
+"""A graph keeps this many plans, and drops the one that was used longest ago."""
+RETRACE_WARNING = 8
+
+_BUILD, _COMPILE, _RUN = "build forward graph", "compile and init graph runtime", "run"
+_instances: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+
+class Graph:
+    """Subclass it: call the base constructor, assign modules, and override `build`."""
+
+    def __init__(self) -> None:
+        kind = type(self).__name__
+        self.name = f"{kind}_{next(_instances[kind])}"
+        self._optimizers: list[Optimizer] = []
+        self._recordings: list[tuple[Any, Recording]] = []
+        self._verbosity = 0
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs from lazy tensors. To train, also call `backward()` on the loss."""
+        raise NotImplementedError(f"{type(self).__name__} must override build")
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """After `build`, each call steps `optimizer` with the gradients that `build` computed."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"add_optimizer: expected one of flowcore.optim, got {type(optimizer).__name__}")
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+
+    def debug(self, level: int = 1) -> None:
+        """When compiling, print the stages; from 2 the ops, clusters and memory; from 3 kernels and code."""
+        self._verbosity = level
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            raise AttributeError(f"a Graph cannot hold the tensor {name!r}: hold it in a Module")
+        if isinstance(value, Optimizer):
+            raise AttributeError(f"a Graph cannot hold the optimizer {name!r}: use add_optimizer")
+        if isinstance(value, Module) and "_recordings" not in vars(self):
+            raise AttributeError(f"call super().__init__() before assigning {type(self).__name__}.{name}")
+        super().__setattr__(name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if state.trace is not None:
+            raise RuntimeError(
+                f"{self.name} was called inside another graph's build: call its modules instead"
+            )
+        stage = _BUILD
+        try:
+            leaves, structure = trees.flatten({**dict(enumerate(args)), **kwargs})
+            inputs = self._arrays(leaves, structure)
+            settings = [optimizer._refresh() for optimizer in self._optimizers]
+            key = (structure, [array and array.spec for array in inputs], autograd.mode.recording, settings)
+            recording = self._find(key)
+            if recording is None:
+                traced = self._trace(inputs, structure, len(args))
+                stage = _COMPILE
+                recording = self._compile(key, *traced)
+            stage = _RUN
+            return recording.run([array for array in inputs if array])
+        except Exception as error:
+            print(f"[ERROR]{self._tag} {stage} got error: {type(error)} {error}")
+            raise
+
+    def __repr__(self) -> str:
+        modules = [f"(MODULE:{name}:{module!r})" for name, module in self._modules().items()]
+        return "\n".join([self._tag, *modules]).replace("\n", "\n  ")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plans belong to this process and to these very tensors, so a copy traces again."""
+        return {**vars(self), "_recordings": []}
+
+    @property
+    def _tag(self) -> str:
+        return f"(GRAPH:{self.name}:{type(self).__name__})"
+
+    def _modules(self) -> dict[str, Module]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+
+    def _arrays(self, leaves: list[Any], structure: trees.Structure) -> list[Array | None]:
+        """NumPy and DLPack arrays go to the graph's device."""
+        self._check_leaves("input", leaves, structure)
+        arrays = [x._read() if isinstance(x, Tensor) else x for x in leaves]
+        device = self._device(leaves) if any([is_array(array) for array in arrays]) else CPU
+        return [HostArray.of(array).to(device) if is_array(array) else array for array in arrays]
+
+    def _device(self, leaves: list[Any]) -> Device:
+        """That of the first parameter, or else of the first tensor among the inputs."""
+        modules = list(self._modules().values())
+        for module in modules:
+            for value in vars(module).values():
+                if isinstance(value, Tensor):
+                    return value.device
+                if isinstance(value, Module):
+                    modules.append(value)
+        trained = [
+            p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]
+        ]
+        return next((x.device for x in (*trained, *leaves) if isinstance(x, Tensor)), CPU)
+
+    def _check_leaves(self, side: str, leaves: list[Any], structure: trees.Structure) -> None:
+        for number, leaf in enumerate(leaves):
+            if not (leaf is None or isinstance(leaf, Tensor) or (side == "input" and is_array(leaf))):
+                path = trees.paths(structure, side)[number]
+                print(f"[ERROR]({side.upper()}:_{self.name}-{path}:{type(leaf)})")
+                raise NotImplementedError(
+                    f"{path} has type {type(leaf).__name__}, and a graph passes only tensors and None, in tuples, "
+                    "lists and dicts. Wrap a number in flow.tensor, or make it an attribute of the graph"
+                )
+
+    def _find(self, key: Any) -> Recording | None:
+        for entry in self._recordings:
+            if entry[0] == key and entry[1].is_current():
+                if entry is not self._recordings[0]:
+                    self._recordings = [entry, *[other for other in self._recordings if other is not entry]]
+                return entry[1]
+        return None
+
+    def _trace(
+        self, inputs: list[Array | None], structure: trees.Structure, positional: int
+    ) -> tuple[Trace, list[Lazy | None], trees.Structure, list[Watch]]:
+        self._log(1, f"{self._tag} start building forward graph.")
+        trace, watch = Trace(self.name), Watch(self, "build")
+        named = trees.unflatten(structure, [array and Tensor(trace.argument(array.spec)) for array in inputs])
+        with tracing(trace), _no_python_draws():
+            result = self.build(*[named.pop(number) for number in range(positional)], **named)
+            leaves, structure = trees.flatten(result)
+            self._check_leaves(
+                "output", leaves, structure if isinstance(result, tuple) else trees.flatten([result])[1]
+            )
+            # Cloned, so that they keep the values from before the step.
+            outputs = [None if leaf is None else cast(Lazy, leaf.clone()._read()) for leaf in leaves]
+            if self._optimizers and not trace.gradients:
+                raise RuntimeError(
+                    f"{self.name} has an optimizer, but build did not call backward() on a loss"
+                )
+            for optimizer in self._optimizers:
+                optimizer._update_all()
+        self._log(1, f"{self._tag} end building forward graph.")
+        # The optimizers' state is watched from here on, since tracing is what creates it.
+        held = [(o.state, *[group["params"] for group in o.param_groups]) for o in self._optimizers]
+        return trace, outputs, structure, [watch, Watch(held, "")]
+
+    def _compile(self, key: Any, *traced: Any) -> Recording:
+        self._log(1, f"{self._tag} start compiling and init graph runtime.")
+        recording = Recording(*traced)
+        plan = recording.executable.plan
+        self._log(2, plan.program, *plan.clusters, plan.describe_memory())
+        self._log(3, *[part for code in plan.codes for part in (code.kernel, code.source)])
+        self._log(1, f"{self._tag} end compiling and init graph runtime.")
+        self._recordings = [(key, recording), *self._recordings[: MAX_PLANS - 1]]
+        if sum(known == key for known, _ in self._recordings) == RETRACE_WARNING:
+            warnings.warn(
+                f"{self.name} has been traced {RETRACE_WARNING} times for the same inputs, because a Python value "
+                "that it reads keeps changing. Pass that value in as a tensor",
+                stacklevel=3,
+            )
+        return recording
+
+    def _log(self, level: int, *lines: object) -> None:
+        if self._verbosity >= level:
+            print(*lines, sep="\n")
+
+
+@contextmanager
+def _no_python_draws() -> Iterator[None]:
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+    before = generators()
+    yield
+    if generators() != before:
+        raise RuntimeError(
+            "build drew from random or np.random, and the plan would repeat that one draw on every call. "
+            "Draw outside the graph, and pass the numbers in as an array"
+        )

@@ -1,0 +1,51 @@
+"""One trace of a graph, compiled, with the conditions under which it may run again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flowcore import trees
+from flowcore.nn.watch import Watch
+from flowcore.runtime.array import Array
+from flowcore.runtime.executable import Executable
+from flowcore.runtime.trace import Lazy, Trace
+from flowcore.tensors.tensor import Tensor
+
+
+class Recording:
+    """The trace's arguments are the inputs, then the eager tensors that it captured."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        outputs: Sequence[Lazy | None],
+        structure: trees.Structure,
+        watches: Sequence[Watch],
+    ) -> None:
+        self.executable = Executable(trace, [output for output in outputs if output is not None])
+        self._present, self._structure, self._watches = (
+            [output is not None for output in outputs],
+            structure,
+            watches,
+        )
+        self._tensors: list[Any] = list(trace.captures)
+        self._arrays = [array for array, _ in trace.captures.values()]
+        first_use: dict[Any, int] = {}
+        self._aliases = [first_use.setdefault(node, n) for n, (_, node) in enumerate(trace.captures.values())]
+        self._distinct = [first_use[node] for node in trace.arguments if node in first_use]
+
+    def is_current(self) -> bool:
+        if not all([watch.holds() for watch in self._watches]):
+            return False
+        arrays = [tensor._value for tensor in self._tensors]
+        if arrays != self._arrays:
+            # Other memory of the same kind, as after `weight.data = ...`, needs no new plan.
+            for old, new, alias in zip(self._arrays, arrays, self._aliases, strict=True):
+                if new.spec != old.spec or new.address != arrays[alias].address:
+                    return False
+            self._arrays = arrays
+        return True
+
+    def run(self, inputs: list[Array]) -> Any:
+        results = iter(self.executable.run(inputs + [self._arrays[n] for n in self._distinct]))
+        leaves = [Tensor._wrap(next(results)) if present else None for present in self._present]
+        return trees.unflatten(self._structure, leaves)

@@ -1,0 +1,1 @@
+"""The closed set of primitives. Everything else is composed from them in ordinary Python."""

@@ -1,0 +1,144 @@
+"""Ops that only move elements. A view is an index map; its gradient scatters, so it is a small fold."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowcore.dtypes import Shape
+from flowcore.ops.pointwise import broadcast_position, broadcast_shape
+from flowcore.ops.record import Access, Family, Op
+from flowcore.symbolic.index import Axis, Guard, Index, Position, combine, row_major, unravel
+
+
+def _with(items: tuple[Any, ...], dim: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:dim], item, *items[dim + 1 :])
+
+
+def _along(dim: int, start: int, step: int, count: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * dim, slice(start, start + step * count, step))
+
+
+def _reshape_shape(x: Shape, shape: Shape) -> Shape:
+    if math.prod(x) != math.prod(shape) or min(shape, default=0) < 0:
+        raise RuntimeError(f"reshape: {x} has {math.prod(x)} elements, which do not make shape {shape}")
+    return shape
+
+
+reshape = Op(
+    "reshape",
+    Family.VIEW,
+    shape=_reshape_shape,
+    numpy=lambda x, shape: x.reshape(shape),
+    access=lambda at, x, shape: Access((unravel(combine(zip(at, row_major(shape), strict=True)), x),)),
+    gradients=(lambda g, y, x, shape: g.reshape(x.shape),),
+)
+
+permute = Op(
+    "permute",
+    Family.VIEW,
+    shape=lambda x, dims: tuple(x[dim] for dim in dims),
+    numpy=lambda x, dims: x.transpose(dims),
+    access=lambda at, x, dims: Access((tuple(at[dims.index(dim)] for dim in range(len(x))),)),
+    gradients=(lambda g, y, x, dims: g.permute([dims.index(dim) for dim in range(x.ndim)]),),
+)
+
+
+def _expand_shape(x: Shape, shape: Shape) -> Shape:
+    if broadcast_shape("expand", x, shape) != shape:
+        raise RuntimeError(f"expand: {x} cannot grow to {shape}: only a size of 1 can be repeated")
+    return shape
+
+
+expand = Op(
+    "expand",
+    Family.VIEW,
+    shape=_expand_shape,
+    numpy=lambda x, shape: np.broadcast_to(x, shape),
+    access=lambda at, x, shape: Access((broadcast_position(at, x),)),
+    gradients=(lambda g, y, x, shape: g,),
+)
+
+# `size` elements along `dim`, `step` apart from `start`.
+slice_ = Op(
+    "slice",
+    Family.VIEW,
+    shape=lambda x, dim, start, step, size: _with(x, dim, size),
+    numpy=lambda x, dim, start, step, size: x[_along(dim, start, step, size)],
+    access=lambda at, x, dim, start, step, size: Access((_with(at, dim, at[dim] * step + start),)),
+    gradients=(
+        lambda g, y, x, dim, size, **where: g.apply(pad, dim=dim, size=x.shape[dim], value=0, **where),
+    ),
+)
+
+
+def _pad_numpy(x: NDArray[Any], dim: int, start: int, step: int, size: int, value: float) -> NDArray[Any]:
+    result = np.full(_with(x.shape, dim, size), value, x.dtype)
+    result[_along(dim, start, step, x.shape[dim])] = x
+    return result
+
+
+# The inverse of slice: the operand goes where that would take it from, and `value` everywhere else.
+pad = Op(
+    "pad",
+    Family.REDUCE,
+    shape=lambda x, dim, size, **attrs: _with(x, dim, size),
+    numpy=_pad_numpy,
+    access=lambda at, x, dim, start, step, **attrs: Access(
+        (_with(at, dim, (at[dim] - start) // step),), guards=(Guard((at[dim] - start) % step, 1),)
+    ),
+    formula=lambda total, element: element,
+    identity=lambda dtype, value, **attrs: value,
+    gradients=(
+        lambda g, y, x, dim, size, value, **where: g.apply(slice_, dim=dim, size=x.shape[dim], **where),
+    ),
+)
+
+
+def _unfold_shape(x: Shape, dim: int, size: int, step: int) -> Shape:
+    if not 0 < size <= x[dim] or step < 1:
+        raise RuntimeError(
+            f"unfold: windows of size {size} and step {step} do not fit dimension {dim} of {x}"
+        )
+    return (*_with(x, dim, (x[dim] - size) // step + 1), size)
+
+
+def _unfold_numpy(x: NDArray[Any], dim: int, size: int, step: int) -> NDArray[Any]:
+    return np.lib.stride_tricks.sliding_window_view(x, size, dim)[_along(dim, 0, step, x.shape[dim])]
+
+
+# Sliding windows along `dim`. A new last dimension runs over each window.
+unfold = Op(
+    "unfold",
+    Family.VIEW,
+    shape=_unfold_shape,
+    numpy=_unfold_numpy,
+    access=lambda at, x, dim, size, step: Access((_with(at[:-1], dim, at[dim] * step + at[-1]),)),
+    gradients=(lambda g, y, x, dim, size, step: g.apply(fold, dim=dim, size=x.shape[dim], step=step),),
+)
+
+
+def _fold_numpy(x: NDArray[Any], dim: int, size: int, step: int) -> NDArray[Any]:
+    result = np.zeros(_with(x.shape[:-1], dim, size), x.dtype)
+    for tap in range(x.shape[-1]):
+        result[_along(dim, tap, step, x.shape[dim])] += x[..., tap]
+    return result
+
+
+def _fold_access(at: Position, x: Shape, dim: int, size: int, step: int) -> Access:
+    overlap = Axis("r0", -(-x[-1] // step))
+    back = Index.of(overlap)
+    return Access(((*_with(at, dim, at[dim] // step - back), at[dim] % step + back * step),), (overlap,))
+
+
+# Adds the windows of unfold back into a dimension of `size`.
+fold = Op(
+    "fold",
+    Family.REDUCE,
+    shape=lambda x, dim, size, step: _with(x[:-1], dim, size),
+    numpy=_fold_numpy,
+    access=_fold_access,
+    formula=lambda total, element: total + element,
+    gradients=(lambda g, y, x, dim, size, step: g.unfold(dim, x.shape[-1], step),),
+)

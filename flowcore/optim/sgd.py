@@ -1,0 +1,51 @@
+"""Stochastic gradient descent, with PyTorch's form of momentum."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flowcore.optim.optimizer import Optimizer, State
+from flowcore.tensors.creation import zeros, zeros_like
+from flowcore.tensors.tensor import Tensor
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        if nesterov and (not momentum or dampening):
+            raise ValueError("SGD: nesterov needs a momentum above 0, and no dampening")
+        settings = {
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        super().__init__(params, {"lr": lr, **settings})
+
+    def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
+        state = {"momentum_buffer": zeros_like(parameter)} if group["momentum"] else {}
+        if state and group["dampening"]:
+            # The first gradient is not dampened.
+            is_underway = "momentum_buffer" in self.state[parameter]
+            state["started"] = zeros((), dtype=parameter.dtype, device=parameter.device).fill_(is_underway)
+        return state
+
+    @staticmethod
+    def update(parameter: Tensor, gradient: Tensor, state: State, settings: Mapping[str, Any]) -> None:
+        momentum, dampening, decay = settings["momentum"], settings["dampening"], settings["weight_decay"]
+        if decay is not None:
+            gradient = gradient + decay * parameter
+        if momentum is not None:
+            fresh = gradient
+            if dampening is not None:
+                fresh = gradient * (1 - dampening * state["started"])
+                state["started"].fill_(1)
+            velocity = state["momentum_buffer"].mul_(momentum).add_(fresh)
+            gradient = gradient + momentum * velocity if settings["nesterov"] else velocity
+        parameter.sub_(settings["lr"] * gradient)

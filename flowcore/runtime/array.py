@@ -1,0 +1,135 @@
+"""A value in a device's memory: an address, a shape and strides."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowcore import backends
+from flowcore.backends.host import host_memory
+from flowcore.devices import CPU, Device
+from flowcore.dtypes import DType, Shape, checked
+from flowcore.symbolic.index import row_major
+
+
+class Storage:
+    """What a value shares with its views: the memory, and counts of the writes to it."""
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        self.version = 0
+        self.recorded_writes = 0
+        """The writes made under autograd or tracing, which views taken earlier know nothing about."""
+
+
+class Spec(NamedTuple):
+    """All that a plan assumes about an argument. Strides count elements."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    device: Device
+
+
+class Array(ABC):
+    storage: Storage
+    shape: Shape
+    dtype: DType
+    device: Device
+    address: int
+    spec: Spec
+    writeable: bool
+
+    @abstractmethod
+    def numpy(self) -> NDArray[Any]:
+        """The values: shared with the array on the CPU, and a copy of them from a GPU."""
+
+    def to(self, device: Device) -> Array:
+        if device is self.device:
+            return self
+        values = self.numpy()
+        if device is CPU:
+            return HostArray(values)
+        moved = GpuArray.empty(self.shape, self.dtype, device)
+        moved.upload(values)
+        return moved
+
+
+class HostArray(Array):
+    device = CPU
+
+    def __init__(self, values: NDArray[Any], storage: Storage | None = None) -> None:
+        self.values, self.storage = values, storage or Storage()
+        self.shape, self.dtype, self.writeable = values.shape, values.dtype, values.flags.writeable
+
+    @staticmethod
+    def of(data: Any) -> HostArray:
+        """Wrap a NumPy array or scalar, or a DLPack array in host memory, with no copy if kernels can read it."""
+        foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
+        values = np.from_dlpack(data) if foreign else np.asarray(data)
+        checked(values.dtype)
+        # A view of our own, because the caller can reshape theirs in place.
+        return HostArray(values.view() if values.flags.aligned else values.copy())
+
+    @cached_property
+    def address(self) -> int:  # type: ignore[override]
+        return self.values.ctypes.data
+
+    @cached_property
+    def spec(self) -> Spec:  # type: ignore[override]
+        strides = [stride // self.dtype.itemsize for stride in self.values.strides]
+        return Spec(self.shape, self.dtype, _significant(self.shape, strides), CPU)
+
+    def numpy(self) -> NDArray[Any]:
+        return self.values.view()
+
+
+class GpuArray(Array):
+    def __init__(self, storage: Storage, address: int, spec: Spec, writeable: bool = True) -> None:
+        self.storage, self.writeable, self.address = storage, writeable, address
+        self.shape, self.dtype, _, self.device = spec
+        self.spec = spec._replace(strides=_significant(spec.shape, spec.strides))
+        self._driver = backends.cuda_driver(self.device.index)
+
+    @staticmethod
+    def empty(shape: Shape, dtype: DType, device: Device) -> GpuArray:
+        owner, address = backends.cuda_driver(device.index).allocate(math.prod(shape) * dtype.itemsize)
+        return GpuArray(Storage(owner), address, Spec(shape, dtype, row_major(shape), device))
+
+    def numpy(self) -> NDArray[Any]:
+        if not math.prod(self.shape):
+            return np.empty(self.shape, self.dtype)
+        strides = self.spec.strides
+        span = np.empty(
+            1 + sum((size - 1) * step for size, step in zip(self.shape, strides, strict=True)), self.dtype
+        )
+        self._driver.download(span, self.address)
+        return np.ndarray(self.shape, self.dtype, span, strides=[step * span.itemsize for step in strides])
+
+    def upload(self, values: NDArray[Any]) -> None:
+        """Fill this array, which must be dense."""
+        if values.size:
+            self._driver.upload(self.address, np.ascontiguousarray(values))
+
+
+def empty(shape: Shape, dtype: DType, device: Device) -> Array:
+    if device is not CPU:
+        return GpuArray.empty(shape, dtype, device)
+    memory, address = host_memory(math.prod(shape) * dtype.itemsize)
+    array = HostArray(np.ndarray(shape, dtype, memory))
+    array.address = address
+    return array
+
+
+def is_dense(spec: Spec) -> bool:
+    return spec.strides == _significant(spec.shape, row_major(spec.shape))
+
+
+def _significant(shape: Shape, strides: Shape | list[int]) -> Shape:
+    """The stride of a dimension of size 1 means nothing, and must not lead to a second plan."""
+    return tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])

@@ -1,0 +1,65 @@
+"""A finished trace, compiled and loaded: arrays in, new arrays out."""
+
+from collections.abc import Sequence
+
+from flowcore import backends
+from flowcore.compiler.plan import compile_plan
+from flowcore.runtime.array import Array, empty
+from flowcore.runtime.trace import Lazy, Trace
+
+
+class Executable:
+    def __init__(self, trace: Trace, results: Sequence[Lazy]) -> None:
+        self.device = trace.device
+        program = trace.finish(results)
+        self._written = [slot for slot, node in enumerate(program.arguments) if node in program.writes]
+        self._visitors = [
+            s for s, lazy in enumerate(trace.arguments.values()) if lazy.device is not self.device
+        ]
+        if set(self._written) & set(self._visitors):
+            raise RuntimeError(f"a graph on {self.device} cannot write to a CPU tensor: move it with .to()")
+        for slot in self._visitors:
+            program.arguments[slot].strides = None  # The copy that each run makes is dense.
+        self._result_devices = [lazy.device for lazy in results]
+        self._messages = [check.message for check in trace.checks]
+
+        index = self.device.index
+        backend = backends.cpu_backend() if index is None else backends.cuda_backend(index)
+        self.plan = compile_plan(program, backend)
+        self._launch = backend.load(self.plan)
+
+    def run(self, arguments: Sequence[Array]) -> list[Array]:
+        """The arguments must have the specs that were traced: kernels trust them."""
+        written = [arguments[slot] for slot in self._written]
+        if written:
+            _check_writes(written, arguments)
+        if self._visitors:
+            arguments = [array.to(self.device) for array in arguments]
+        outputs = [empty(node.shape, node.dtype, self.device) for node in self.plan.program.results]
+        for array in written:
+            array.storage.version += 1
+        self._launch([array.address for array in (*arguments, *outputs)])
+
+        reports = outputs[len(self._result_devices) :]
+        for message, failed, culprit in zip(self._messages, reports[::2], reports[1::2], strict=True):
+            if failed.numpy():
+                raise IndexError(message.format(culprit.numpy().item()))
+        return [array.to(device) for array, device in zip(outputs, self._result_devices, strict=False)]
+
+
+def check_writeable(array: Array | Lazy) -> None:
+    if not array.writeable:
+        raise RuntimeError(
+            "cannot write to a tensor that is read-only or repeats its elements: clone() it first"
+        )
+
+
+def _check_writes(written: Sequence[Array], arguments: Sequence[Array]) -> None:
+    for array in written:
+        check_writeable(array)
+    storages = {array.storage for array in written}
+    if sum([array.storage in storages for array in arguments]) > len(storages):
+        raise RuntimeError(
+            "a compiled step writes to a tensor that shares memory with another of its tensors: "
+            "clone() one of them"
+        )

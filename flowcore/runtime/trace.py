@@ -1,0 +1,101 @@
+"""While a trace is active, ops add nodes to a program instead of computing.
+
+A write makes a new value; arguments whose value has changed by the end are written back by the plan.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from flowcore.devices import CPU, Device
+from flowcore.ir import Node, Program, make_node
+from flowcore.ops import pointwise
+from flowcore.runtime.array import Array, Spec, Storage
+
+
+class Lazy:
+    """The value that a tensor has at this point of a trace."""
+
+    writeable = True
+
+    def __init__(self, trace: Trace, node: Node, device: Device, storage: Storage | None = None) -> None:
+        self.trace, self.node, self.device, self.storage = trace, node, device, storage or Storage()
+        self.shape, self.dtype = node.shape, node.dtype
+        if device is not CPU and device is not trace.device:
+            if trace.device is not CPU:
+                raise RuntimeError(f"one graph cannot use both {trace.device} and {device}")
+            trace.device = device
+
+
+class Check(NamedTuple):
+    """If the 0-d `failed` is true, the run changes no state and raises IndexError about `culprit`."""
+
+    failed: Node
+    culprit: Node
+    message: str
+
+
+class Trace:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.device = CPU
+        """A plan runs on the GPU if any of its values is there."""
+        self.arguments: dict[Node, Lazy] = {}
+        self.checks: list[Check] = []
+        self.gradients: dict[Any, Any] = {}
+        """`.grad` of each tensor. The eager ones are neither seen nor touched."""
+        self.captures: dict[Any, tuple[Array, Node]] = {}
+        """For each eager tensor that was used, its array at the time and its argument."""
+        self._captured: dict[tuple[Storage, int, Spec], Node] = {}
+        self._written: dict[Lazy, None] = {}
+
+    def argument(self, spec: Spec) -> Lazy:
+        node = Node(spec.shape, spec.dtype, strides=spec.strides)
+        self.arguments[node] = Lazy(self, node, spec.device)
+        return self.arguments[node]
+
+    def capture(self, tensor: Any, array: Array) -> Lazy:
+        """The value of an eager tensor. Tensors that are the same memory are one argument."""
+        key = (array.storage, array.address, array.spec)
+        if key not in self._captured:
+            self._captured[key] = self.argument(array.spec).node
+        self.captures[tensor] = (array, self._captured[key])
+        return self.arguments[self._captured[key]]
+
+    def write(self, target: Lazy, value: Node) -> None:
+        target.node = value
+        self._written[target] = None
+
+    def finish(self, results: Sequence[Lazy]) -> Program:
+        """The program returns `results`, then `failed` and `culprit` of each check."""
+        argument_of = {lazy: node for node, lazy in self.arguments.items()}
+        writes = {argument_of[lazy]: lazy.node for lazy in self._written if lazy in argument_of}
+        for check in self.checks:
+            writes = {old: make_node(pointwise.where, check.failed, old, new) for old, new in writes.items()}
+        reports = [node for check in self.checks for node in (check.failed, check.culprit)]
+        return Program(self.name, tuple(self.arguments), (*[lazy.node for lazy in results], *reports), writes)
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+
+
+state = _State()
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    """Make `trace` the active one in this thread. With None, ops compute again."""
+    outer, state.trace = state.trace, trace
+    try:
+        yield
+    finally:
+        state.trace = outer
+
+
+def require(failed: Any, culprit: Any, message: str) -> None:
+    """Add a `Check` on two lazy values to their trace."""
+    failed.trace.checks.append(Check(failed.node, culprit.node, message))

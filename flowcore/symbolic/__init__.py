@@ -1,0 +1,1 @@
+"""The two small languages that ops are defined in: index maps say where, scalar formulas say what."""

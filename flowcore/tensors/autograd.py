@@ -1,0 +1,113 @@
+"""Reverse-mode differentiation. It runs on tensors, so the same pass is computed eagerly or traced."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from flowcore.ordering import reachable
+from flowcore.runtime import trace
+from flowcore.runtime.dispatch import Value
+
+if TYPE_CHECKING:
+    from flowcore.tensors.tensor import Tensor
+
+Pullback = Callable[..., Sequence["Tensor | None"]]
+"""(which operands want a gradient, cotangent, result, *operands) to a gradient for each operand."""
+
+
+class _Mode(threading.local):
+    recording = True
+
+
+mode = _Mode()
+
+
+def is_grad_enabled() -> bool:
+    return mode.recording
+
+
+@contextmanager
+def _recording(enabled: bool) -> Iterator[None]:
+    outer, mode.recording = mode.recording, enabled
+    try:
+        yield
+    finally:
+        mode.recording = outer
+
+
+def no_grad() -> Any:
+    """A context manager, or a decorator, under which no gradients are recorded."""
+    return _recording(False)
+
+
+def enable_grad() -> Any:
+    return _recording(True)
+
+
+class Step:
+    """How one tensor was computed: its `grad_fn`."""
+
+    def __init__(self, name: str, pullback: Pullback, result: Tensor, operands: Sequence[Tensor]) -> None:
+        self.name, self.pullback, self.trace = name, pullback, trace.state.trace
+        self.sources = [
+            (operand.grad_fn or operand) if operand.requires_grad else None for operand in operands
+        ]
+        # Values and not tensors, so that the result does not refer to itself.
+        values = [tensor._read() for tensor in (result, *operands)]
+        self.saved: list[tuple[Value, int]] | None = [(value, value.storage.version) for value in values]
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+def gradients(root: Tensor, cotangent: Tensor, retain_graph: bool = False) -> dict[Tensor, Tensor]:
+    """Return the gradient of each leaf that `root` was computed from."""
+    start = root.grad_fn or root
+    pending: dict[Any, Tensor] = {start: cotangent}
+    order = reachable(
+        [start], lambda s: [x for x in s.sources if x is not None] if isinstance(s, Step) else ()
+    )
+    with no_grad():
+        for step in reversed(order):
+            if not isinstance(step, Step) or step not in pending:
+                continue
+            result, *operands = [root._wrap(value) for value in _recall(step, retain_graph)]
+            wanted = tuple(source is not None for source in step.sources)
+            found = step.pullback(wanted, pending.pop(step), result, *operands)
+            for source, operand, gradient in zip(step.sources, operands, found, strict=True):
+                if source is not None and gradient is not None:
+                    gradient = gradient.sum_to_size(operand.shape).to(operand.dtype)
+                    pending[source] = pending[source] + gradient if source in pending else gradient
+    return pending
+
+
+def _recall(step: Step, retain_graph: bool) -> list[Any]:
+    if step.trace is not trace.state.trace:
+        raise RuntimeError(
+            f"backward: {step.name} was computed outside the graph. Compute it in build, or detach() it"
+        )
+    if step.saved is None:
+        raise RuntimeError(
+            f"backward: {step.name} has been through a backward pass already, which freed its operands. "
+            "Run the forward pass again, or pass retain_graph=True the first time"
+        )
+    saved, step.saved = step.saved, step.saved if retain_graph else None
+    return [
+        value if value.storage.version == then else _Overwritten(step.name, value) for value, then in saved
+    ]
+
+
+class _Overwritten:
+    """Stands in for a saved value that has since changed. Most gradients never look past its shape."""
+
+    def __init__(self, name: str, value: Value) -> None:
+        self.name, self.shape, self.dtype, self.device = name, value.shape, value.dtype, value.device
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        raise RuntimeError(
+            f"backward: the gradient of {self.name} needs a tensor of shape {self.shape} that has since been "
+            "changed in place. Use the out-of-place op, or call backward() before the change"
+        )

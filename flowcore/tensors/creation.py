@@ -1,0 +1,101 @@
+"""Functions that make tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowcore import dtypes
+from flowcore.devices import CPU, Device
+from flowcore.dtypes import DType, Number
+from flowcore.ops import sources
+from flowcore.runtime import trace
+from flowcore.runtime.array import HostArray
+from flowcore.tensors.shapes import sizes
+from flowcore.tensors.tensor import Tensor
+
+Where = Device | str | None
+
+
+def is_array(data: Any) -> bool:
+    """Whether `data` is a NumPy array or scalar, or another library's DLPack array."""
+    return isinstance(data, np.generic) or hasattr(data, "__dlpack__")
+
+
+def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """Share the memory of a tensor or array where `dtype` and `device` allow. Other data is copied."""
+    if not isinstance(data, Tensor):
+        if not is_array(data):
+            return tensor(data, dtype, device)
+        array = HostArray.of(data if dtype is None else np.asarray(data, dtype))
+        # A graph could not tell an array that build makes on each call from one that lasts.
+        array.writeable &= trace.state.trace is None
+        data = Tensor(array)
+    result: Tensor = data.to(device=device, dtype=dtype)
+    return result
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    return as_tensor(array)
+
+
+def tensor(
+    data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False
+) -> Tensor:
+    """Copy `data`. Python floats become float32."""
+    if not isinstance(data, Tensor) and not is_array(data):
+        data = np.array(data, dtype)
+        dtype = dtypes.float32 if dtype is None and data.dtype == dtypes.float64 else dtype
+    return as_tensor(data, dtype, device).detach().clone().requires_grad_(requires_grad)
+
+
+def full(
+    size: Sequence[int],
+    fill_value: Number,
+    *,
+    dtype: DType | None = None,
+    device: Where = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    shape = sizes([size])
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"a tensor's sizes cannot be negative, got {shape}")
+    dtype = dtypes.checked(
+        dtypes.OF_NUMBER.get(type(fill_value), type(fill_value)) if dtype is None else dtype
+    )
+    filled = Tensor._source(sources.full, Device(device or CPU), shape=shape, value=fill_value, dtype=dtype)
+    return filled.requires_grad_(requires_grad)
+
+
+def zeros(*size: Any, **options: Any) -> Tensor:
+    return full(sizes(size), 0.0, **options)
+
+
+def ones(*size: Any, **options: Any) -> Tensor:
+    return full(sizes(size), 1.0, **options)
+
+
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    return zeros(input.shape, **{"dtype": input.dtype, "device": input.device, **options})
+
+
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    return ones(input.shape, **{"dtype": input.dtype, "device": input.device, **options})
+
+
+def arange(
+    start: float,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: Where = None,
+) -> Tensor:
+    start, end = (0, start) if end is None else (start, end)
+    exact = np.result_type(start, end, step)
+    count = max(0, math.ceil((end - start) / step))
+    steps = Tensor._source(sources.iota, Device(device or CPU), size=count, dtype=exact)
+    if dtype is None:
+        dtype = dtypes.float32 if exact.kind == "f" else dtypes.int64
+    return (steps if (start, step) == (0, 1) else steps * step + start).to(dtype)

@@ -1,0 +1,103 @@
+"""In eager mode a composite runs as one cached plan, and its backward pass as another."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial, wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+from flowcore import trees
+from flowcore.runtime.array import Spec
+from flowcore.runtime.dispatch import CACHED_PLANS, common_device
+from flowcore.runtime.executable import Executable
+from flowcore.runtime.trace import Lazy, Trace, state, tracing
+from flowcore.tensors import autograd
+from flowcore.tensors.creation import as_tensor
+from flowcore.tensors.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Tensor | None)
+
+
+class _Call(NamedTuple):
+    """A call with its tensors taken out. Each other leaf is kept with its type, since 1 == 1.0 == True."""
+
+    function: Callable[..., Any]
+    structure: trees.Structure
+    options: tuple[tuple[type, Any] | None, ...]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        rest = iter(tensors)
+        args, kwargs = trees.unflatten(
+            self.structure, [next(rest) if o is None else o[1] for o in self.options]
+        )
+        return self.function(*args, **kwargs)
+
+
+def fused(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function of tensors and hashable options, which uses no tensor but its arguments.
+
+    It returns one tensor, or changes its arguments in place and returns None. Arrays are taken as tensors.
+    """
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        leaves, structure = trees.flatten((args, kwargs))
+        device = common_device(function.__name__, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        # A NumPy scalar is an option, such as a stride.
+        leaves = [as_tensor(leaf, device=device) if hasattr(leaf, "__dlpack__") else leaf for leaf in leaves]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        call = _Call(
+            function, structure, tuple([None if isinstance(x, Tensor) else (type(x), x) for x in leaves])
+        )
+        if state.trace is not None:
+            result = call(tensors)
+            return cast(R, result if result is None else result._owning())
+        results = _run(_forward(call, _specs(tensors)), tensors)
+        return cast(
+            R, results[0]._record(function.__name__, partial(_pull_back, call), tensors) if results else None
+        )
+
+    return run
+
+
+def _specs(tensors: Sequence[Any]) -> tuple[Spec, ...]:
+    return tuple([tensor._read().spec for tensor in tensors])
+
+
+def _run(executable: Executable, tensors: Sequence[Any]) -> list[Tensor]:
+    return [Tensor._wrap(array) for array in executable.run([tensor._value for tensor in tensors])]
+
+
+def _compile(name: str, specs: Sequence[Spec], body: Callable[..., list[Tensor]]) -> Executable:
+    trace = Trace(name)
+    with tracing(trace), autograd.enable_grad():
+        results = [cast(Lazy, result._read()) for result in body(*[Tensor(trace.argument(s)) for s in specs])]
+    return Executable(trace, results)
+
+
+@lru_cache(CACHED_PLANS)
+def _forward(call: _Call, specs: tuple[Spec, ...]) -> Executable:
+    def body(*tensors: Tensor) -> list[Tensor]:
+        result = call(tensors)
+        return [] if result is None else [result]
+
+    return _compile(call.function.__name__, specs, body)
+
+
+@lru_cache(CACHED_PLANS)
+def _backward(call: _Call, wanted: tuple[bool, ...], specs: tuple[Spec, ...]) -> Executable:
+    """Traces the forward pass again. The compiler keeps only the part that the gradients need."""
+
+    def body(cotangent: Tensor, *tensors: Tensor) -> list[Tensor]:
+        leaves = [tensor.requires_grad_() for tensor, wants in zip(tensors, wanted, strict=True) if wants]
+        found = autograd.gradients(call(tensors), cotangent)
+        cast(Trace, state.trace).checks.clear()
+        return [found[leaf] if leaf in found else leaf.new_full(leaf.shape, 0) for leaf in leaves]
+
+    return _compile(f"{call.function.__name__}_backward", specs, body)
+
+
+def _pull_back(
+    call: _Call, wanted: tuple[bool, ...], g: Tensor, _: Tensor, *tensors: Tensor
+) -> list[Tensor | None]:
+    found = iter(_run(_backward(call, wanted, _specs([g, *tensors])), [g, *tensors]))
+    return [next(found) if wants else None for wants in wanted]

@@ -1,0 +1,31 @@
+"""Reads IDX files of bytes, plain or gzipped, and refuses any whose length and header disagree."""
+
+import gzip
+import math
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowvision.datasets.files import DatasetError
+
+MAX_BYTES = 2**31
+_UNSIGNED_BYTES = 0x800
+
+
+def read_idx(path: Path, ndim: int) -> NDArray[np.uint8]:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            magic, *shape = struct.unpack(f">{ndim + 1}I", file.read(4 * ndim + 4))
+            if magic != _UNSIGNED_BYTES + ndim:
+                raise ValueError(f"it does not start as an IDX file of {ndim}-dimensional bytes")
+            if math.prod(shape) > MAX_BYTES:
+                raise ValueError(f"its header declares {shape}, which is over the limit of {MAX_BYTES} bytes")
+            values = np.empty(shape, np.uint8)
+            if file.readinto(values.reshape(-1).data) != values.size or file.read(1):
+                raise ValueError(f"its length does not match its header, which declares {shape}")
+            return values
+    except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+        raise DatasetError(f"{path} is damaged: {error}. Delete it and download it again") from error

@@ -1,0 +1,1 @@
+"""One runnable file for each result, `python -m recipes.NAME`, on a shared harness."""
