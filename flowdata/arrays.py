@@ -29,27 +29,32 @@ def is_array(value: object) -> bool:
     return library_of(value) is not None
 
 
+def wrapper_of(library: Any) -> Callable[[np.ndarray], Any]:
+    """Return the library's function that makes a tensor of an array with no copy."""
+    wrap: Callable[[np.ndarray], Any] = (
+        library.from_numpy if library.__name__ == "torch" else library.as_tensor
+    )
+    return wrap
+
+
+def numpy_view(tensor: Any) -> np.ndarray | None:
+    """Return a tensor's values, or None if it is torch's and on a GPU, has a gradient or is bfloat16."""
+    if library_of(tensor).__name__ != "torch":
+        return np.asarray(tensor)
+    try:
+        values: np.ndarray = tensor.numpy()
+    except (RuntimeError, TypeError):
+        return None
+    return values
+
+
 def take(array: Any, indices: np.ndarray) -> Any:
     """Gather rows into a new array of the same library."""
     if isinstance(array, np.ndarray):
         # `take` is the faster, but it would first copy the whole of a strided array.
-        rows = array.take(indices, axis=0) if array.flags.c_contiguous else array[indices]
-        return np.ascontiguousarray(rows)
-    library = library_of(array)
-    if library.__name__ == "torch" and not has_numpy_view(array):
-        return array[library.as_tensor(indices)]
-    return library.as_tensor(
-        take(array.numpy() if library.__name__ == "torch" else np.asarray(array), indices)
-    )
-
-
-def has_numpy_view(tensor: Any) -> bool:
-    """Say whether NumPy can stand in for a torch tensor: not so on a GPU, with a gradient or in bfloat16."""
-    try:
-        tensor.numpy()
-    except (RuntimeError, TypeError):
-        return False
-    return True
+        return np.ascontiguousarray(array.take(indices, 0) if array.flags.c_contiguous else array[indices])
+    wrap, values = wrapper_of(library_of(array)), numpy_view(array)
+    return array[wrap(indices)] if values is None else wrap(take(values, indices))
 
 
 def fields(node: Any) -> Mapping[Any, Any] | None:
@@ -101,6 +106,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     """Return `tree` with `function` applied to each array of numbers."""
+    if type(tree) is list:  # The usual batch, and worth a short cut.
+        return [function(child) if is_array(child) else map_arrays(function, child) for child in tree]
     return map_leaves(lambda leaf: function(leaf) if is_array(leaf) else leaf, tree)
 
 
@@ -110,5 +117,5 @@ def in_one_library(batch: Any) -> Any:
     map_arrays(lambda array: libraries.append(library_of(array)), batch)
     if all(libraries) or not any(libraries):
         return batch
-    wrap = next(filter(None, libraries)).as_tensor
+    wrap = wrapper_of(next(filter(None, libraries)))
     return map_arrays(lambda array: wrap(array) if isinstance(array, np.ndarray) else array, batch)

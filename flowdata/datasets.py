@@ -16,7 +16,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from flowdata.arrays import fields, in_one_library, is_array, library_of, map_leaves, rebuild, take
+from flowdata.arrays import (
+    fields,
+    in_one_library,
+    is_array,
+    library_of,
+    map_leaves,
+    rebuild,
+    take,
+    wrapper_of,
+)
 from flowdata.seeding import check_seed, draw_seed
 from flowdata.worker_info import this_workers_share
 
@@ -174,8 +183,6 @@ class Subset(Dataset[T_co]):
         return read_samples(self.dataset, [self.indices[index] for index in indices])
 
     def __getbatch__(self, indices: np.ndarray) -> Any:
-        if reader_of(type(self.dataset), "__getbatch__") is None:
-            return NotImplemented
         if is_array(self.indices):
             return read_batch(self.dataset, np.asarray(self.indices)[indices])
         return read_batch(self.dataset, [self.indices[index] for index in indices.tolist()])
@@ -256,16 +263,41 @@ def reader_of(cls: type, method: str) -> Any:
 def read_batch(dataset: Any, indices: Any) -> Any:
     """Return the collated batch by the whole-batch path, or NotImplemented."""
     reader = reader_of(type(dataset), "__getbatch__")
-    if reader is None:
+    if reader is None or (numbers := _as_numbers(indices)) is None:
         return NotImplemented
+    return reader(dataset, numbers)
+
+
+def prepare_for_batches(dataset: Any) -> Any:
+    """Return an equal dataset that is quick to `read_batch` from, or None if it has no whole-batch path."""
+    reader = reader_of(type(dataset), "__getbatch__")
+    if reader is not Subset.__getbatch__:
+        return dataset if reader else None
+    # A Subset's indices stay the list that its user may edit, but an epoch gathers from an array.
+    inner = prepare_for_batches(dataset.dataset)
+    if inner is None or (numbers := _as_numbers(dataset.indices)) is None:
+        return None
+    return Subset(inner, numbers)
+
+
+def has_bulk_reader(dataset: Any) -> bool:
+    """Say whether `__getitems__` would do more than pass a container's indices on."""
+    reader = getattr(dataset, "__getitems__", None)
+    if getattr(reader, "__module__", None) in (__name__, "torch.utils.data.dataset"):
+        return any(map(has_bulk_reader, parts_of(dataset)))
+    return reader is not None
+
+
+def _as_numbers(indices: Any) -> np.ndarray | None:
     if type(indices) is not np.ndarray:
-        try:
-            indices = np.frombuffer(array.array("q", indices), np.int64)  # NumPy would accept "7" or 7.5.
+        try:  # `np.array` would accept "7" or 7.5.
+            indices = (
+                np.asarray(indices) if is_array(indices) else np.frombuffer(array.array("q", indices), "q")
+            )
         except (TypeError, OverflowError):
-            return NotImplemented
-    if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.size == 0:
-        return NotImplemented
-    return reader(dataset, indices.astype(np.int64, copy=False))
+            return None
+    usable = indices.ndim == 1 and indices.dtype.kind in "iu" and indices.size
+    return indices.astype(np.int64, copy=False) if usable else None
 
 
 def read_samples(dataset: Any, indices: Sequence[Any]) -> Any:
@@ -330,7 +362,7 @@ def _merge(batches: list[Any], order: np.ndarray) -> Any:
         if library and library.__name__ == "torch":
             return take(library.cat(nodes), order)
         joined = take(np.concatenate([np.asarray(node) for node in nodes]), order)
-        return library.as_tensor(joined) if library else joined
+        return wrapper_of(library)(joined) if library else joined
 
     first, *others = (map_leaves(outline, batch) for batch in batches)
     return merge(batches) if all(other == first for other in others) else NotImplemented

@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -172,7 +171,7 @@ class DataLoader(Generic[T_co]):
             "sampler_epochs": list(self._sampler_epochs)
             if self._phase == "running"
             else self._count_epochs(),
-            "progress": asdict(self._progress),
+            "progress": copy.deepcopy(vars(self._progress)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -322,9 +321,8 @@ class LoaderIterator:
                 batch = _pin(batch)
             moved = perf_counter()
             if loader.batch_transform:
-                batch = self._generators.borrow(
-                    reply.seed_for("batch_transform"), loader.batch_transform, batch
-                )
+                seed = mix(*reply.place, reply.salt, "batch_transform")
+                batch = self._generators.borrow(seed, loader.batch_transform, batch)
         except StopIteration as error:
             raise RuntimeError(
                 "DataLoader: user code raised StopIteration, which would cut the epoch short"

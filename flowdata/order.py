@@ -77,14 +77,14 @@ def plan_epoch(
         return ((number, number * size, order[number * size : (number + 1) * size]) for number in numbers)
 
     # Any other sampler may be endless, or may follow the training, so it is asked only as batches are needed.
-    def planned(steps: Iterator[Any]) -> Iterator[Planned]:
+    def planned(steps: Iterator[tuple[int, Any]]) -> Iterator[Planned]:
         position = 0
-        for number, step in enumerate(steps):
+        for number, step in steps:
             indices = list(step) if batched else [step]
             yield number, position, indices
             position += len(indices)
 
-    batches = islice(planned(seeded(lambda: iter(sampler))), start, None)
+    batches = islice(planned(seeded(lambda: enumerate(sampler))), start, None)
     return iter(lambda: seeded(lambda: next(batches, None)), None)
 
 

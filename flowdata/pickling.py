@@ -17,7 +17,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from flowdata.arrays import has_numpy_view
+from flowdata.arrays import numpy_view
+from flowdata.seeding import global_generators
 
 _originals: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
 
@@ -50,18 +51,23 @@ class Parcel:
 
 class _OutboundPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file, 5)
         self.classes: dict[type, int] = {}
+        self.generators = {id(getattr(*home)): home for home in global_generators()}
         self.sharers = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and _is_unimportable(value):
             self.classes[value] = id(value)
+        # `from random import uniform` binds a method of the global generator, which must not become a copy.
+        if home := self.generators.get(id(value)):
+            return getattr, home
         # torch's reducers would move every tensor to /dev/shm. Only those already there are shared.
         share = type(value).__module__ != "builtins" and self.sharers.get(type(value))
-        if share and (not hasattr(value, "is_shared") or value.is_shared()):
+        memory: Any = share and getattr(value, "_untyped_storage", value)  # A typed storage would warn.
+        if share and (not hasattr(memory, "is_shared") or memory.is_shared()):
             return share(value)
-        return super().reducer_override(value)
+        return _reduce_array(value) or super().reducer_override(value)
 
 
 class ReplyPickler(pickle.Pickler):
@@ -77,21 +83,34 @@ class ReplyPickler(pickle.Pickler):
         if isinstance(value, type):
             if _is_unimportable(value) and (key := self.original_id(value)):
                 return _find_class, (key, value.__name__)
-        elif type(value) is np.ndarray:
-            if not value.flags.forc:  # NumPy offers only contiguous arrays as buffers.
-                return np.ascontiguousarray(value).__reduce_ex__(5)
         elif isinstance(value, BaseException):
             whole, parts = self._attempt(value.__reduce__), self._attempt(lambda: (value.args, vars(value)))
             return _revive, (type(value), str(value), getattr(value, "__notes__", []), whole, parts)
-        elif (torch := sys.modules.get("torch")) and type(value) is torch.Tensor and has_numpy_view(value):
-            return torch.as_tensor, (value.numpy(),)
-        return NotImplemented
+        return _reduce_array(value) or NotImplemented
 
     def _attempt(self, make: Callable[[], Any]) -> bytes:
         file = io.BytesIO()
         with contextlib.suppress(Exception):
             ReplyPickler(file, self.original_id).dump(make())
         return file.getvalue()
+
+
+def _reduce_array(value: Any) -> tuple[Any, ...] | None:
+    """Send an array or torch tensor as one buffer. A tensor's own pickle holds all the storage it views."""
+    torch: Any = sys.modules.get("torch")
+    is_tensor = torch is not None and type(value) is torch.Tensor
+    if is_tensor and value.dtype == torch.bfloat16 and not value.requires_grad:
+        return torch.Tensor.view, (value.view(torch.int16), value.dtype)
+    values = numpy_view(value) if is_tensor else value
+    if type(values) is not np.ndarray or values.dtype.kind not in "biufc" or not values.size:
+        return None
+    buffer = pickle.PickleBuffer((values if values.flags.c_contiguous else values.copy()).data)
+    return _make_array, (buffer, values.dtype.str, values.shape, torch.from_numpy if is_tensor else None)
+
+
+def _make_array(buffer: Any, dtype: str, shape: tuple[int, ...], wrap: Any) -> Any:
+    array = np.ndarray(shape, dtype, buffer)
+    return wrap(array) if wrap else array
 
 
 def note_traceback(error: BaseException, worker: int) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import numpy as np
+
 from flowdata.collate import Allocator
 from flowdata.readers import Recipe, Reply, Venue, make_reader
 from flowdata.worker_info import WorkerInfo, become_worker, current
@@ -119,7 +121,7 @@ class ThreadPool(Pool):
 
 
 def start_worker(
-    recipe: Recipe, info: WorkerInfo, venue: Venue, empty: Allocator | None
+    recipe: Recipe, info: WorkerInfo, venue: Venue, empty: Allocator = np.empty
 ) -> Callable[[Any], Reply]:
     """Take on a worker's identity, run `worker_init_fn`, and return the function that does its jobs."""
     become_worker(info, whole_process=venue == "process")
@@ -137,7 +139,7 @@ def _serve(recipe: Recipe, info: WorkerInfo, inbox: SimpleQueue[Any], outbox: Si
     read = None
     for ticket, job in iter(inbox.get, None):
         try:
-            read = read or start_worker(recipe, info, "thread", None)
+            read = read or start_worker(recipe, info, "thread")
             outbox.put((info.id, ticket, read(job)))
         except BaseException as error:  # Even SystemExit: a silent end would leave the loader waiting.
             outbox.put((info.id, ticket, Reply(job.place, error=error)))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import multiprocessing
+import operator
 import os
 import pickle
 import signal
@@ -11,18 +12,23 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from flowdata.collate import LARGE_BYTES
 from flowdata.pickling import Parcel, ReplyPickler, note_traceback
 from flowdata.pools import GRACE_SECONDS, Pool, start_worker
 from flowdata.readers import Recipe, Reply
-from flowdata.seeding import Generators
+from flowdata.seeding import Generators, Place
 from flowdata.slots import Borrower, Lender, NewSlot
 from flowdata.worker_info import WorkerInfo, answer_for_torch
+
+_PIPE_BYTES = 1 << 16 if sys.platform == "linux" else 1 << 12  # Well under what a pipe buffers.
+_MESSAGE_OVERHEAD = 512
+# A reply travels as a plain tuple: each class in a pickle costs an import on both sides.
+_other_fields = operator.attrgetter(*Reply.__match_args__[1:])
 
 # A pipe closes only when every copy of its end has, so forked children must drop the copies they inherit.
 _private_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -37,16 +43,15 @@ class ProcessPool(Pool):
         super().__init__(len(seeds), timeout)
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
-        self._lines: list[Connection] = []
+        self._next_drain = 0.0
         self._processes: list[Any] = []
-        self._borrowers: list[Borrower] = []
-        self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._lines, self._borrowers)
+        self._channels: list[_Channel] = []
+        self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._channels)
         try:
             for worker, seed in enumerate(seeds):
                 ours, theirs = context.Pipe()
                 _private_ends.add(ours)
-                self._lines.append(ours)
-                self._borrowers.append(Borrower(ours))
+                self._channels.append(_Channel(ours))
                 args = Parcel(recipe), (worker, self.size, seed), theirs
                 process = context.Process(target=_serve, args=args, name=f"flowdata-{worker}", daemon=True)
                 with theirs:
@@ -57,32 +62,22 @@ class ProcessPool(Pool):
             raise
 
     def _send(self, worker: int, ticket: int, job: Any) -> None:
-        message = pickle.dumps((ticket, job, self._borrowers[worker].released()), 5)
-        with contextlib.suppress(ConnectionError):  # `_receive` will find the worker dead.
-            self._lines[worker].send_bytes(message)
+        self._channels[worker].send(ticket, job)
 
     def _receive(self, timeout: float | None) -> None:
-        ready = wait(self._lines, timeout)
-        for worker, line in enumerate(self._lines):
-            if line in ready:
-                self._receive_from(worker)
-
-    def _receive_from(self, worker: int) -> None:
-        borrower = self._borrowers[worker]
-        try:
-            message = self._lines[worker].recv()
-        except (EOFError, OSError):
-            self._report_death(worker)
-        if isinstance(message, NewSlot):
-            with contextlib.suppress(EOFError, ConnectionError):  # The next read finds the worker dead.
-                borrower.accept(message)
-            return
-        ticket, pickled, loans, seconds = message
-        start = time.perf_counter()
-        buffers: list[Any] = [borrower.borrow(*loan) for loan in loans]
-        reply = pickle.loads(buffers.pop() if pickled is None else pickled, buffers=buffers)
-        reply.transfer = seconds + time.perf_counter() - start
-        self._arrived(worker, ticket, reply)
+        while ready := wait([channel.line for channel in self._channels], timeout):
+            for worker, channel in enumerate(self._channels):
+                try:
+                    answer = channel.line in ready and channel.receive()
+                except _PipeClosed:
+                    self._report_death(worker)
+                if answer:
+                    self._arrived(worker, *answer)
+            # A death shows only behind the worker's last replies, so every so often read all there is.
+            if time.monotonic() < self._next_drain:
+                return
+            timeout = 0
+        self._next_drain = time.monotonic() + 0.1
 
     def _report_death(self, worker: int) -> NoReturn:
         process = self._processes[worker]
@@ -99,12 +94,56 @@ class ProcessPool(Pool):
         ) from None
 
 
-def _stop(owner: int, processes: list[Any], lines: list[Connection], borrowers: list[Borrower]) -> None:
+class _PipeClosed(Exception):
+    pass
+
+
+class _Channel:
+    """The training process's end of one worker's pipe."""
+
+    def __init__(self, line: Connection) -> None:
+        self.line, self.borrower = line, Borrower(line)
+        self.unsent: deque[bytes] = deque()
+        self.unanswered: deque[int] = deque()  # The sizes of the messages.
+
+    def send(self, ticket: int, job: Any) -> None:
+        self.unsent.append(pickle.dumps((ticket, job, self.borrower.released()), 5))
+        self._flush()
+
+    def _flush(self) -> None:
+        # Behind the job in hand, send only what the pipe can hold: the worker may be stuck sending to us.
+        while self.unsent:
+            size = len(self.unsent[0]) + _MESSAGE_OVERHEAD
+            if self.unanswered and sum(self.unanswered) - self.unanswered[0] + size > _PIPE_BYTES:
+                return
+            self.unanswered.append(size)
+            with contextlib.suppress(ConnectionError):  # `receive` will find the worker dead.
+                self.line.send_bytes(self.unsent.popleft())
+
+    def receive(self) -> tuple[int, Reply] | None:
+        try:
+            message = pickle.loads(self.line.recv_bytes())
+        except (EOFError, OSError):
+            raise _PipeClosed from None
+        if isinstance(message, NewSlot):
+            self.borrower.accept(message)
+            return None
+        self.unanswered.popleft()
+        self._flush()
+        ticket, pickled, loans, seconds = message
+        start = time.perf_counter()
+        buffers: list[Any] = [self.borrower.borrow(*loan) for loan in loans]
+        place, *rest = pickle.loads(buffers.pop() if pickled is None else pickled, buffers=buffers)
+        reply = Reply(Place(*place), *rest)
+        reply.transfer = seconds + time.perf_counter() - start
+        return ticket, reply
+
+
+def _stop(owner: int, processes: list[Any], channels: list[_Channel]) -> None:
     if os.getpid() != owner:
         return
-    for line in lines:
-        line.close()
-    borrowers.clear()
+    while channels:
+        channels.pop().line.close()
     deadline = time.monotonic() + GRACE_SECONDS
     for process in processes:
         process.join(max(0, deadline - time.monotonic()))
@@ -115,17 +154,20 @@ def _stop(owner: int, processes: list[Any], lines: list[Connection], borrowers: 
 
 def _serve(parcel: Parcel, identity: tuple[int, int, int], line: Connection) -> None:
     """A worker's life: do jobs until the pipe closes."""
-    _detach_from_parent(line)
-    lender = Lender(line)
-    inbox: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_listen, args=(line, inbox), daemon=True).start()
+    _private_ends.add(line)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the loader decides.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # An inherited handler might write a checkpoint.
+    gc.freeze()  # Collecting inherited objects would copy every page that holds one.
     recipe, original_id = parcel.open()
+    line.poll(None)  # By now the parent has finished writing to the start-up pipe, which is watched next.
+    _die_with_parent()
+    lender = Lender(line)
     info = WorkerInfo(*identity, recipe.dataset)
     Generators({}).seed(info.seed)
     read, torch_knows = None, False
-    with contextlib.suppress(ConnectionError):
-        for message in iter(inbox.get, b""):
-            ticket, job, released = pickle.loads(message)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            ticket, job, released = pickle.loads(line.recv_bytes())
             lender.reclaim(released)
             torch_knows = torch_knows or answer_for_torch()
             try:
@@ -136,34 +178,19 @@ def _serve(parcel: Parcel, identity: tuple[int, int, int], line: Connection) -> 
             line.send_bytes(pickle.dumps((ticket, *packed), 5))
 
 
-def _detach_from_parent(line: Connection) -> None:
-    _private_ends.add(line)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the loader decides.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # An inherited handler might write a checkpoint.
-    gc.freeze()  # Collecting inherited objects would copy every page that holds one.
-
-
 def _die_with_parent() -> None:
-    """Have the kernel kill this process, for `_listen` cannot act while C code holds the GIL."""
-    if sys.platform == "linux" and (parent := multiprocessing.parent_process()):
+    parent: Any = multiprocessing.parent_process()
+    if sys.platform == "linux":
         import fcntl
 
+        # The kernel sends the signal when the pipe closes, so this works even while C code holds the GIL.
         fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _listen(line: Connection, inbox: SimpleQueue[bytes]) -> None:
-    """Keep the pipe drained, so that the two sides are never both stuck sending."""
-    with contextlib.suppress(EOFError, OSError):
-        message = line.recv_bytes()
-        _die_with_parent()  # Not sooner: the start-up data is written to the same pipe that this watches.
-        while True:
-            inbox.put(message)
-            message = line.recv_bytes()
-    inbox.put(b"")
-    time.sleep(GRACE_SECONDS)
-    os._exit(0)
+        if not parent.is_alive():
+            os._exit(0)
+    else:
+        threading.Thread(target=lambda: parent.join() or os._exit(0), daemon=True).start()
 
 
 def _pack(
@@ -181,7 +208,7 @@ def _pack(
     if reply.error:
         note_traceback(reply.error, worker)
     try:
-        ReplyPickler(file, original_id, stays_in_pickle).dump(reply)
+        ReplyPickler(file, original_id, stays_in_pickle).dump((tuple(reply.place), *_other_fields(reply)))
     except Exception as error:
         lender.reclaim([number for number, _ in loans])
         error.add_note("DataLoader: a batch must be picklable to leave a worker process")

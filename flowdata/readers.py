@@ -12,9 +12,15 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from flowdata.collate import Allocator, collate, default_collate
-from flowdata.datasets import all_parts, is_stream, read_batch, read_samples
-from flowdata.seeding import Generators, Place, held_generators, mix
+from flowdata.collate import Allocator, Collator, default_collate, is_large
+from flowdata.datasets import (
+    all_parts,
+    has_bulk_reader,
+    is_stream,
+    prepare_for_batches,
+    read_batch,
+)
+from flowdata.seeding import Generators, Place, held_generators
 from flowdata.stats import TransformProbe
 from flowdata.worker_info import current, open_stream
 
@@ -88,20 +94,19 @@ class Reply:
     collate: float = 0.0
     transfer: float = 0.0
 
-    def seed_for(self, stage: str) -> int:
-        return mix(*self.place, self.salt, stage)
 
-
-def make_reader(recipe: Recipe, venue: Venue, empty: Allocator | None = None) -> "Reader":
+def make_reader(recipe: Recipe, venue: Venue, empty: Allocator = np.empty) -> "Reader":
     return (StreamReader if is_stream(recipe.dataset) else IndexReader)(recipe, venue, empty)
 
 
 class Reader:
     """Call it with a job. It returns the job's errors instead of raising them."""
 
-    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator | None) -> None:
+    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator) -> None:
         self.recipe, self.dataset, self.venue, self.empty = recipe, recipe.dataset, venue, empty
         self.probe = TransformProbe(all_parts(self.dataset))
+        self.stacks = recipe.batched and recipe.collate_fn in (None, default_collate)
+        self._large: bool | None = None
 
     def __call__(self, job: Any) -> Reply:
         reply = Reply(job.place)
@@ -109,8 +114,9 @@ class Reader:
             self.fill(reply, job)
         except Exception as error:
             reply.error = error
-        reply.transform = reply.read * self.probe.share
-        reply.read -= reply.transform
+        if self.probe.share:
+            reply.transform = reply.read * self.probe.share
+            reply.read -= reply.transform
         return reply
 
     def fill(self, reply: Reply, job: Any) -> None:
@@ -118,30 +124,41 @@ class Reader:
 
     def seeded(self, generators: Generators, reply: Reply, function: Callable[..., Any], *args: Any) -> Any:
         if self.venue == "inline":
-            return generators.borrow(reply.seed_for("read"), function, *args)
+            return generators.borrow(reply.place.batch_seed(reply.salt), function, *args)
         if self.venue == "process":  # Threads share the generators, so they must leave them alone.
-            generators.seed(reply.seed_for("read"))
+            generators.seed(reply.place.batch_seed(reply.salt))
         return function(*args)
 
-    def collate(self, reply: Reply, samples: Any, job: object) -> None:
+    def place(self, collator: Collator, sample: Any) -> Any:
+        """Start a sample on its way into the batch. A reader's first sample decides whether that pays."""
+        if self._large is None:
+            self._large = self.stacks and is_large(sample)
+        return collator.place(sample) if self._large else sample
+
+    def collate(self, reply: Reply, collator: Collator, samples: Any, job: object) -> None:
         start, collate_fn = perf_counter(), self.recipe.collate_fn
         try:
-            if not self.recipe.batched:
-                reply.batch = collate_fn(samples[0]) if collate_fn else samples[0]
-            elif collate_fn is default_collate or collate_fn is None:
-                reply.batch = collate(samples, self.empty)
+            if self.stacks:
+                reply.batch = collator.collate(samples)
             else:
-                reply.batch = collate_fn(samples)
+                given = samples if self.recipe.batched else samples[0]
+                reply.batch = collate_fn(given) if collate_fn else given
         except Exception as error:
             error.add_note(f"DataLoader: raised while collating {job}")
             raise
-        reply.has_batch, reply.collate = True, perf_counter() - start
+        reply.has_batch = True
+        reply.read -= collator.placing_seconds
+        reply.collate = perf_counter() - start + collator.placing_seconds
 
 
 class IndexReader(Reader):
     """Reads a map-style dataset: a whole batch at once if it can, else sample by sample under a seed."""
 
-    _searched_twice = False
+    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator) -> None:
+        super().__init__(recipe, venue, empty)
+        self._whole = prepare_for_batches(self.dataset) if self.stacks else None
+        self._bulk = recipe.batched and has_bulk_reader(self.dataset)
+        self._searched_twice, self._had_torch = False, "torch" in sys.modules
 
     @cached_property
     def generators(self) -> Generators:
@@ -152,48 +169,47 @@ class IndexReader(Reader):
         return held_generators({**roots, "collate_fn": self.recipe.collate_fn})
 
     def fill(self, reply: Reply, job: IndexJob) -> None:
-        first = job.indices[0] if len(job.indices) else None
-        reply.salt = int(first) if isinstance(first, (int, np.integer)) else 0
+        if len(job.indices) and isinstance(first := job.indices[0], (int, np.integer)):
+            reply.salt = int(first)
         failure = None
-        if self.recipe.collate_fn is default_collate and self.recipe.batched:
+        if self._whole is not None:
             start = perf_counter()
             try:
-                batch = self.probe.run(read_batch, self.dataset, job.indices)
+                batch = self.probe.run(read_batch, self._whole, job.indices)
             except Exception as error:
                 batch, failure = NotImplemented, error
             if batch is not NotImplemented:
                 reply.has_batch, reply.batch, reply.read = True, batch, perf_counter() - start
                 return
-        had_torch = "torch" in sys.modules
         self.seeded(self.generators, reply, self._load, reply, job, failure)
         if not self._searched_twice and self.venue != "thread":
             # A dataset may build its transforms, or import torch, on first use: too late to have been seeded.
             self._searched_twice, held = True, self._held()
-            if held.keys() != self.generators.held.keys() or had_torch != ("torch" in sys.modules):
+            if held.keys() != self.generators.held.keys() or self._had_torch != ("torch" in sys.modules):
                 self.generators = Generators(held)
                 self.seeded(self.generators, reply, self._load, reply, job, failure)
 
     def _load(self, reply: Reply, job: IndexJob, failure: Exception | None) -> None:
-        start = perf_counter()
-        samples = self.probe.run(self._read, reply, job, failure)
+        start, collator = perf_counter(), Collator(len(job.indices), self.empty)
+        samples = self.probe.run(self._read, reply, job, collator, failure)
         reply.read = perf_counter() - start
         if not reply.skipped or samples:
-            self.collate(reply, samples, job)
+            self.collate(reply, collator, samples, job)
 
-    def _read(self, reply: Reply, job: IndexJob, failure: Exception | None) -> Any:
+    def _read(self, reply: Reply, job: IndexJob, collator: Collator, failure: Exception | None) -> Any:
         """Read the samples. If a bulk read has failed, reading them singly finds the one to blame."""
-        dataset, keys = self.dataset, _keys(job.indices)
-        bulk = self.recipe.batched and getattr(dataset, "__getitems__", None)
+        dataset, keys, bulk = self.dataset, _keys(job.indices), self._bulk
         if bulk and not failure:
             try:
-                return bulk(keys)
+                return dataset.__getitems__(keys)
             except Exception as error:
                 failure = error
         samples: list[Any] = []
         reply.skipped = ()
         for key in keys:
             try:
-                samples.append(read_samples(dataset, [key])[0] if bulk else dataset[key])
+                sample = dataset.__getitems__([key])[0] if bulk else dataset[key]
+                samples.append(sample if self._large is False else self.place(collator, sample))
             except self.recipe.skip_errors as error:
                 reply.skipped += (Skipped(key, f"{type(error).__name__}: {error}"),)
             except Exception as error:
@@ -210,7 +226,7 @@ class IndexReader(Reader):
 class StreamReader(Reader):
     """Reads one shard of an iterable dataset, and reports a cursor with every batch."""
 
-    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator | None) -> None:
+    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator) -> None:
         super().__init__(recipe, venue, empty)
         self.generators = Generators({})  # Generators that a stream holds are part of its own state.
         self.has_state = hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
@@ -263,8 +279,9 @@ class StreamReader(Reader):
         if before["done"]:
             return
         samples: list[Any] = []
+        collator = Collator(size, self.empty)
         try:
-            self.probe.run(samples.extend, islice(self.items, size))
+            self.probe.run(samples.extend, (self.place(collator, item) for item in islice(self.items, size)))
         except Exception as error:
             item = before["items"] + len(samples)
             error.add_note(f"DataLoader: raised by item {item} of {type(self.dataset).__name__}")
@@ -276,7 +293,7 @@ class StreamReader(Reader):
         )
         reply.read = perf_counter() - start
         if samples and not (done and self.recipe.drop_last):
-            self.collate(reply, samples, job)
+            self.collate(reply, collator, samples, job)
 
 
 def _keys(indices: Any) -> list[Any]:

@@ -227,7 +227,7 @@ class BatchSampler(Sampler[list[Any]]):
         return count_batches(len(self.sampler), self.batch_size, self.drop_last)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[list[Any]]:
-        indices = iter(self.sampler)
+        indices = (index for index in self.sampler)  # `islice` calls `iter`, which may rewind a sampler.
         while batch := list(islice(indices, self.batch_size)):
             if len(batch) == self.batch_size or not self.drop_last:
                 yield batch

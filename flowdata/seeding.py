@@ -3,6 +3,9 @@
 So before user code runs, every generator that it could draw from is seeded from that place.
 """
 
+import _random
+import ctypes
+import dis
 import functools
 import hashlib
 import operator
@@ -18,6 +21,7 @@ import numpy as np
 inside_loader = ContextVar("inside_loader", default=False)
 """True while a loader runs its sampler under the epoch's seed."""
 
+_python: Any = random._inst  # The generator behind the functions of `random`.
 _legacy: Any = np.random.mtrand  # Home of NumPy's global generator, `_rand`.
 _LONG = 64  # A container longer than this is searched only if its first item holds a generator.
 _DEEP = 24
@@ -31,6 +35,13 @@ class Place(NamedTuple):
     seed: int
     epoch: int
     position: int
+
+    def batch_seed(self, salt: int) -> int:
+        """Hash the place and `salt` to 53 bits. It is `mix`'s quicker cousin, for use on every batch."""
+        seed, epoch, position = self
+        total = seed * 0x9E3779B97F4A7C15 + epoch * 0xD1B54A32D192ED03 + position * 0x8CB92BA72F3D8DD7
+        total = (total + salt * 0xAEF17502108EF2D9) % 2**64
+        return (total ^ total >> 31) * 0xBF58476D1CE4E5B9 % 2**64 >> 11
 
 
 def mix(*parts: int | str) -> int:
@@ -69,19 +80,40 @@ def draw_seed(generator: Any = None) -> int:
     )
 
 
+def _memory_of(value: object, cls: type) -> memoryview:
+    """Return the C fields that `cls` gives `value`, which must outlive the view."""
+    header = object.__basicsize__
+    return memoryview((ctypes.c_char * (cls.__basicsize__ - header)).from_address(id(value) + header)).cast(
+        "B"
+    )
+
+
+def _find_spare_normal() -> slice:
+    """Return where a RandomState keeps the unused half of its last pair of normal draws: a flag, then it."""
+    probe: Any = np.random.RandomState(0)
+    probe.standard_normal()
+    end = bytes(_memory_of(probe, type(probe))).index(np.float64(probe.get_state()[4]).tobytes()) + 8
+    return slice(end - 16, end)
+
+
+# The public ways to save these two states convert 625 words one by one, and take longer than loading a small
+# batch. So one is copied as bytes; the other is swapped out, which leaves only its spare draw to copy.
+_PYTHON_TWISTER = _memory_of(_python, _random.Random)
+_NUMPY_SPARE = _memory_of(_legacy._rand, np.random.RandomState)[_find_spare_normal()]
+
+
 class Generators:
     """The global generators of `random`, NumPy and torch, and some held ones: seeded and restored as one."""
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         self.held = held
         self._twister = np.random.MT19937(0)
-        self._stand_in = np.random.SFC64(0)
 
     def seed(self, seed: int) -> None:
-        random.seed(seed)
-        # Copying NumPy's global state takes longer than loading a small batch, so it is swapped out instead.
+        _random.Random.seed(_python, seed)
+        _python.gauss_next = None
         _legacy.set_bit_generator(self._twister)
-        np.random.seed(seed & 0xFFFFFFFF)
+        _legacy._rand.seed(seed & 0xFFFFFFFF)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed >> 21)  # Other bits than NumPy's: both are MT19937.
         for path, generator in self.held.items():
@@ -98,29 +130,24 @@ class Generators:
 
     def save(self) -> tuple[Any, ...]:
         torch = sys.modules.get("torch")
-        bits = _legacy.get_bit_generator()
-        # A swap drops the spare half of NumPy's last pair of normal draws. A small stand-in lets us ask
-        # whether there is one without copying the twister.
-        legacy = _legacy._rand
-        legacy._bit_generator = self._stand_in
-        spare = legacy.get_state(legacy=False)
-        legacy._bit_generator = bits
-        held = [_get_state(generator) for generator in self.held.values()]
-        return random.getstate(), bits, spare, torch and torch.default_generator.get_state(), held
+        return (
+            _PYTHON_TWISTER.tobytes(),
+            _python.gauss_next,
+            _legacy.get_bit_generator(),
+            _NUMPY_SPARE.tobytes(),
+            torch and torch.default_generator.get_state(),
+            self.held and [_get_state(generator) for generator in self.held.values()],
+        )
 
     def restore(self, saved: tuple[Any, ...]) -> None:
-        python, bits, spare, torch, held = saved
-        random.setstate(python)
+        _PYTHON_TWISTER[:], _python.gauss_next, bits, spare, torch, held = saved
         _legacy.set_bit_generator(bits)
-        if spare["has_gauss"]:
-            legacy = _legacy._rand
-            legacy._bit_generator = self._stand_in
-            legacy.set_state(spare)
-            legacy._bit_generator = bits
+        _NUMPY_SPARE[:] = spare
         if torch is not None:
             sys.modules["torch"].default_generator.set_state(torch)
-        for generator, state in zip(self.held.values(), held, strict=True):
-            _set_state(generator, state)
+        if held:
+            for generator, state in zip(self.held.values(), held, strict=True):
+                _set_state(generator, state)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -135,6 +162,12 @@ def reseed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
 
 
+def global_generators() -> list[tuple[Any, str]]:
+    """Return the module and name of the global generators of `random`, NumPy and, if imported, torch."""
+    torch = sys.modules.get("torch")
+    return [(random, "_inst"), (_legacy, "_rand"), *([(torch, "default_generator")] if torch else [])]
+
+
 def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dict[str, Any]:
     """Find the generators that `roots` can reach, keyed by a path that is the same in every process.
 
@@ -142,8 +175,7 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
     """
     torch = sys.modules.get("torch")
     kinds = (random.Random, np.random.Generator, np.random.RandomState, *([torch.Generator] if torch else []))
-    shared = (random._inst, _legacy._rand, torch and torch.default_generator)
-    seen = {id(value): value for value in (*shared, *ignore)}
+    seen = {id(value): value for value in (*(getattr(*home) for home in global_generators()), *ignore)}
     found: dict[str, Any] = {}
 
     def visit(value: Any, path: str, depth: int) -> None:
@@ -154,12 +186,14 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
             if not isinstance(value, random.SystemRandom):
                 found[path] = value
             return
-        before = len(found)
-        is_data = issubclass(type(value), (list, tuple, dict)) and len(value) > _LONG
         for name, child in _references(value):
             visit(child, f"{path}.{name}", depth + 1)
-            if is_data and len(found) == before:
-                break
+        if issubclass(type(value), (list, tuple, dict)):
+            before = len(found)
+            for i, item in enumerate(value.values() if isinstance(value, dict) else value):
+                visit(item, f"{path}[{i}]", depth + 1)
+                if len(value) > _LONG and len(found) == before:
+                    break
 
     for name, root in roots.items():
         visit(root, name, 0)
@@ -168,11 +202,7 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
 
 def _references(value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
-    if issubclass(kind, (list, tuple)):
-        yield from enumerate(value)
-    elif issubclass(kind, dict):
-        yield from enumerate(value.values())
-    elif kind in (types.MethodType, types.BuiltinMethodType):
+    if kind in (types.MethodType, types.BuiltinMethodType):
         yield from (("self", value.__self__), ("function", getattr(value, "__func__", None)))
     elif kind in (staticmethod, classmethod):
         yield "function", value.__func__
@@ -182,8 +212,7 @@ def _references(value: Any) -> Iterable[tuple[Any, Any]]:
         yield from (("defaults", value.__defaults__), ("keywords", value.__kwdefaults__))
         yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         if _is_users(value.__module__):
-            scope = value.__globals__
-            yield from ((name, scope[name]) for name in _names(value.__code__) if name in scope)
+            yield from _globals_of(value)
     elif kind is types.CellType:
         if value != types.CellType():
             yield "cell", value.cell_contents
@@ -198,11 +227,21 @@ def _references(value: Any) -> Iterable[tuple[Any, Any]]:
         yield "class", kind
 
 
-def _names(code: types.CodeType) -> Iterable[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+def _globals_of(function: types.FunctionType) -> Iterable[tuple[str, Any]]:
+    code = function.__code__
+    for name in _global_names(code):
+        value = function.__globals__.get(name)
+        yield name, value
+        if type(value) is types.ModuleType and _is_users(value.__name__):
+            yield from ((f"{name}.{member}", vars(value).get(member)) for member in code.co_names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> list[str]:
+    # Not all of `co_names`: a spawned worker gets only the true globals, and must find the same paths.
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return names + [name for each in inner for name in _global_names(each)]
 
 
 @functools.cache

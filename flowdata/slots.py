@@ -4,6 +4,7 @@ A slot is a Linux memfd. It has no name, so nothing outlives a crash, and the si
 it. Without a slot (on another system, or when too many are in use) an array goes through the pipe.
 """
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -129,14 +130,13 @@ class Borrower:
         self._released: list[int] = []
 
     def accept(self, slot: NewSlot) -> None:
-        with _socket_of(self.line) as sock:
+        sent = b""
+        with _socket_of(self.line) as sock, contextlib.suppress(ConnectionError):
             sent, descriptors, _, _ = socket.recv_fds(sock, 1, 1)
+        if not sent:  # The worker has died, as the next read will find.
+            return
         if not descriptors:
-            raise (
-                OSError(errno.EMFILE, "DataLoader: too many open files. Raise `ulimit -n`.")
-                if sent
-                else EOFError
-            )
+            raise OSError(errno.EMFILE, "DataLoader: too many open files. Raise `ulimit -n`.")
         with open(descriptors[0], "rb", buffering=0) as file:
             self.slots[slot.number] = Mapping(file.fileno(), slot.size)
 

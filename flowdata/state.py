@@ -27,7 +27,10 @@ class Progress:
     """For a stream, one per shard."""
 
     def deliver(self, number: int) -> None:
-        self.ahead.append(number)
+        if number == self.batches:
+            self.batches += 1
+        else:
+            self.ahead.append(number)
         while self.batches in self.ahead:
             self.ahead.remove(self.batches)
             self.batches += 1

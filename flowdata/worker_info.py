@@ -69,7 +69,7 @@ def open_stream(stream: Iterable[Any]) -> tuple[list[Any], Iterator[Any], bool]:
     """Return a stream's first item in a list, the rest, and whether it shards itself."""
     role = current.role
     asked = role.asked
-    items = iter(stream)
+    items = (item for item in stream)  # A stream may be its own iterator, and rewind at every `iter`.
     first = list(islice(items, 1))
     if role.info and (role.asked_in_init or role.asked > asked):
         role.sharded_streams.add(id(stream))  # It may remember the answer, and not ask in later epochs.

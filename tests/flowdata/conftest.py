@@ -1,6 +1,14 @@
+import gc
+
 import pytest
 
 
 def pytest_itemcollected(item):
     # Other tests leave threads in this process, and from Python 3.12 a fork then warns.
     item.add_marker(pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"))
+
+
+@pytest.fixture
+def no_leftovers():
+    """Free the iterators that earlier tests' tracebacks hold, and with them their workers and slots."""
+    gc.collect()

@@ -3,8 +3,11 @@ import dataclasses
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from flowdata import DataLoader, default_collate
+import flowcore
+from flowdata import DataLoader, Subset, TensorDataset, default_collate
 from tests.flowdata.fixtures import frozen
 
 Pair = collections.namedtuple("Pair", "image label")
@@ -80,3 +83,21 @@ def test_a_worker_does_not_broadcast_a_wrong_shape_into_its_slot():
 def test_an_unknown_type_names_the_field():
     with pytest.raises(TypeError, match=r"sample\[1\] is a object.*collate_fn"):
         default_collate([(1, object())])
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("width", [3, 20_000])
+def test_labels_follow_flowcore_tensors(num_workers, width):
+    rows = np.arange(4 * width, dtype=np.float32).reshape(4, width)
+    table = TensorDataset(np.arange(4), flowcore.as_tensor(rows))
+    expected = frozen([[flowcore.as_tensor(np.arange(4)), flowcore.as_tensor(rows)]])
+    for dataset in (table, Subset(table + table, [0, 5, 2, 7]), [table[i] for i in range(4)]):
+        assert frozen(DataLoader(dataset, 4, num_workers=num_workers)) == expected
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(st.lists(st.tuples(*[st.sampled_from(["u1", "f4", "f8"])] * 2), min_size=1, max_size=4))
+def test_placing_large_samples_early_changes_nothing(dtypes):
+    # At this length the u1 arrays are small and the others large.
+    samples = [Pair(np.full(9000, i, a), {"x": np.full(9000, 9 - i, b)}) for i, (a, b) in enumerate(dtypes)]
+    assert frozen(DataLoader(samples, 4)) == frozen([default_collate(samples)])

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import textwrap
 import time
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import pytest
 
 from flowdata import DataLoader
 from tests.flowdata.fixtures import Calls, all_end_within, mapped_slots, run_python, start_python
+
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 NOTEBOOK = """
     import collections, multiprocessing, sys
@@ -162,3 +165,34 @@ def test_persistent_workers_outlive_a_break_but_not_the_loader():
 def test_long_jobs_and_long_replies_do_not_deadlock():
     loader = DataLoader(range(400_000), 100_000, num_workers=1, collate_fn=list, timeout=60)
     assert [batch[-1] for batch in loader] == [99_999, 199_999, 299_999, 399_999]
+
+
+def test_a_death_is_reported_before_the_batches_already_sent():
+    dataset = Calls(9, lambda index: index if index < 3 else os._exit(1))
+    batches = iter(DataLoader(dataset, num_workers=1, prefetch_factor=4))
+    assert all_end_within(60, worker_pids())
+    with pytest.raises(RuntimeError, match=r"indices \[3\]"):
+        next(batches)
+
+
+def test_a_scripts_class_may_use_a_global_that_cannot_be_pickled(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        textwrap.dedent("""
+            import threading
+            from flowdata import DataLoader
+
+            lock = threading.Lock()
+            def locked(samples):
+                with lock:
+                    return samples
+
+            if __name__ == "__main__":
+                options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+                print(*DataLoader(range(2), 2, collate_fn=locked, **options))
+        """)
+    )
+    assert (
+        run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script)
+        == "[0, 1]\n"
+    )

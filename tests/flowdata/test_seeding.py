@@ -121,3 +121,27 @@ def test_without_torch_the_seed_comes_from_numpy():
     """)
     first, again, other = output.splitlines()
     assert first == again != other
+
+
+def test_a_notebooks_globals_draw_the_same_under_spawn():
+    output = run_python("""
+        import numpy as np
+        from random import random, uniform
+        from numpy.random import rand
+        from flowdata import DataLoader
+        from tests.flowdata import fixtures
+
+        rng = np.random.default_rng()
+        class Samples(list):
+            def __init__(self):
+                super().__init__(range(100))
+                self.held = np.random.default_rng()
+            def __getitem__(self, index):
+                held = rng, self.held, fixtures.SHARED_RNG
+                return random(), uniform(0, 1), rand(), [each.random() for each in held]
+
+        for options in ({}, {"num_workers": 1, "multiprocessing_context": "spawn"}):
+            print(list(DataLoader(Samples(), None, sampler=[0, 1], seed=0, **options)))
+    """)
+    inline, spawned = output.splitlines()
+    assert inline == spawned

@@ -34,7 +34,7 @@ def test_a_view_keeps_its_slot_and_batches_are_writable():
     assert [set(view.flat) for view in views] == [{index + 1} for index in range(1, 60, 2)]
 
 
-def test_slots_are_reused_even_as_batches_grow():
+def test_slots_are_reused_even_as_batches_grow(no_leftovers):
     before = mapped_slots()
     loader = DataLoader(Calls(200, lambda index: np.full(5000 + 200 * index, index)), num_workers=2)
     counts = [mapped_slots() - before for index, batch in enumerate(loader) if (batch == index).all()]

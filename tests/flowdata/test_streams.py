@@ -97,3 +97,24 @@ def test_an_error_names_the_item_and_ends_the_epoch(num_workers):
         next(batches)
     with pytest.raises(RuntimeError, match="ended with an error"):
         next(batches)
+
+
+class OwnIterator(IterableDataset):
+    def __iter__(self):
+        self.left = 5
+        return self
+
+    def __next__(self):
+        self.left -= 1
+        if self.left < 0:
+            raise StopIteration
+        return self.left
+
+
+def test_a_stream_or_sampler_may_be_its_own_iterator():
+    assert [batch.tolist() for batch in DataLoader(OwnIterator(), 2)] == [[4, 3], [2, 1], [0]]
+    assert [batch.tolist() for batch in DataLoader(range(5), 2, sampler=OwnIterator())] == [
+        [4, 3],
+        [2, 1],
+        [0],
+    ]
