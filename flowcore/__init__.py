@@ -1,6 +1,5 @@
 """A compact tensor and autograd engine with PyTorch's names, whose `nn.Graph` compiles a whole training step."""
 
-# ruff: noqa: F401
 from flowcore import cuda, nn, optim, utils
 from flowcore.backends.host import get_num_threads, set_num_threads
 from flowcore.cuda import default_device
@@ -55,6 +54,74 @@ from flowcore.tensors.creation import (
 from flowcore.tensors.random import manual_seed, rand, randint, randn
 from flowcore.tensors.tensor import Tensor
 
-__version__ = "0.1.0"
-
 float, double, long = float32, float64, int64
+
+__all__ = [
+    "Tensor",
+    "abs",
+    "add",
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "arange",
+    "argmax",
+    "as_tensor",
+    "bool",
+    "cuda",
+    "default_device",
+    "device",
+    "div",
+    "double",
+    "enable_grad",
+    "eq",
+    "exp",
+    "flatten",
+    "float",
+    "float32",
+    "float64",
+    "from_numpy",
+    "full",
+    "get_num_threads",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "isnan",
+    "log",
+    "long",
+    "manual_seed",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "minimum",
+    "mul",
+    "neg",
+    "nn",
+    "no_grad",
+    "ones",
+    "ones_like",
+    "optim",
+    "permute",
+    "pow",
+    "rand",
+    "randint",
+    "randn",
+    "relu",
+    "reshape",
+    "set_num_threads",
+    "sqrt",
+    "squeeze",
+    "sub",
+    "sum",
+    "tensor",
+    "transpose",
+    "uint8",
+    "unsqueeze",
+    "utils",
+    "where",
+    "zeros",
+    "zeros_like",
+]  # fmt: skip

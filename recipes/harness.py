@@ -48,9 +48,7 @@ class Pass(nn.Graph):
         return Score(loss / samples, correct / samples)
 
 
-def fit(
-    model: nn.Module, optimizer: optim.Optimizer, train: Iterable[Any], test: Iterable[Any], epochs: int
-) -> None:
+def fit(model: nn.Module, optimizer: optim.Optimizer, train: Iterable[Any], test: Iterable[Any], epochs: int) -> None:
     learn, evaluate = Pass(model, optimizer), Pass(model)
     for epoch in range(1, epochs + 1):
         start = time.perf_counter()

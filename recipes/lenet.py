@@ -22,11 +22,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"training on {device}", flush=True)
 
     train: datasets.FashionMNIST
+    test: datasets.FashionMNIST
     if args.sample:
         train, test = (datasets.FashionMNISTSample(split, transforms.ToTensor()) for split in (True, False))
-        print(
-            f"using the built-in sample of Fashion-MNIST: {len(train)} training and {len(test)} test images"
-        )
+        print(f"using the built-in sample of Fashion-MNIST: {len(train)} training and {len(test)} test images")
         epochs, batch_size = args.epochs or 15, args.batch_size or 64
     else:
         try:
@@ -39,9 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flow.manual_seed(args.seed)
     model = models.LeNet().to(device)
     optimizer = optim.SGD(model.parameters(), lr=args.lr or 0.02, momentum=0.9)
-    harness.fit(
-        model, optimizer, DataLoader(train, batch_size, shuffle=True), DataLoader(test, batch_size), epochs
-    )
+    harness.fit(model, optimizer, DataLoader(train, batch_size, shuffle=True), DataLoader(test, batch_size), epochs)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,7 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     """Options left out are None, for the recipe to fill in."""
     options = argparse.ArgumentParser(f"python -m recipes.{name}", description=description)
     options.add_argument("--device", help="cpu, cuda or cuda:N (default: CUDA where it works)", type=_device)
-    options.add_argument(
-        "--seed", help="decides the first weights and the batches (default: 0)", type=int, default=0
-    )
+    options.add_argument("--seed", help="decides the first weights and the batches (default: 0)", type=int, default=0)
     options.add_argument("--epochs", help="passes over the training images", type=_positive(int))
     options.add_argument("--batch-size", help="images in each step", type=_positive(int))
     options.add_argument("--lr", help="the learning rate", type=_positive(float))

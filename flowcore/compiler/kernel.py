@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -36,9 +37,7 @@ class Layout:
     @cached_property
     def extent(self) -> range:
         """The offsets from the first element in memory to the last, unused lanes included."""
-        counts = [
-            -(-size // self.lanes) if dim == self.lane_dim else size for dim, size in enumerate(self.shape)
-        ]
+        counts = [-(-size // self.lanes) if dim == self.lane_dim else size for dim, size in enumerate(self.shape)]
         spans = [(count - 1) * stride for count, stride in zip(counts, self.strides, strict=True)]
         return range(sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + self.lanes)
 
@@ -139,12 +138,8 @@ class Kernel:
 
     def substitute(self, values: Mapping[Axis, Index]) -> Kernel:
         """Rewrite every index map. The caller replaces the axes."""
-        kernel = self.map_leaves(
-            lambda s: replace(s, detail=s.detail.substitute(values)) if is_indexed(s) else s
-        )
-        fold = kernel.fold and replace(
-            kernel.fold, guards=tuple(g.substitute(values) for g in kernel.fold.guards)
-        )
+        kernel = self.map_leaves(lambda s: replace(s, detail=s.detail.substitute(values)) if is_indexed(s) else s)
+        fold = kernel.fold and replace(kernel.fold, guards=tuple(g.substitute(values) for g in kernel.fold.guards))
         stores = tuple((element.substitute(values), value) for element, value in kernel.stores)
         return replace(kernel, stores=stores, fold=fold)
 
@@ -158,13 +153,14 @@ class Kernel:
         def listing(scalars: list[Scalar], indent: str) -> list[str]:
             lines = []
             for scalar in scalars:
-                names[scalar] = f"v{len(lines) + len(self.step) * (scalars is self.body)}"
+                names[scalar] = f"v{next(numbers)}"
                 detail = show(scalar.detail) if scalar.instruction == "load" else scalar.detail
                 operands = [names[a] for a in scalar.arguments] if detail is None else [str(detail)]
                 lines.append(f"{indent}{names[scalar]} = {scalar.instruction} {', '.join(operands)}".rstrip())
             return lines
 
         names: dict[Scalar, str] = {}
+        numbers = itertools.count()
         lines = [f"kernel {self.name} for {loops(self.axes) or 'once'}"]
         if fold := self.fold:
             guards = "".join(f" if {guard}" for guard in fold.guards)

@@ -64,11 +64,7 @@ class _Builder:
             value = node.op.formula(*self._operands(node, accesses[0]), **node.attrs)
         else:
             start = constant(node.op.identity(node.dtype, **node.attrs), node.dtype)
-            value = (
-                self._loop(node, start, accesses[0])
-                if needs_loop(node)
-                else self._unroll(node, start, accesses)
-            )
+            value = self._loop(node, start, accesses[0]) if needs_loop(node) else self._unroll(node, start, accesses)
         self._check(node, value)
         self.scope[node, at] = value
 
@@ -109,7 +105,5 @@ class _Builder:
 
 
 def _guards(node: Node, access: Access) -> tuple[Guard, ...]:
-    inside = [
-        g for source, at in zip(node.inputs, access.positions, strict=True) for g in bounds(at, source.shape)
-    ]
+    inside = [g for source, at in zip(node.inputs, access.positions, strict=True) for g in bounds(at, source.shape)]
     return tuple(guard for guard in dict.fromkeys([*access.guards, *inside]) if not guard.always)

@@ -52,9 +52,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     if weight.ndim != 4 or groups < 1 or weight.shape[0] % groups:
-        raise RuntimeError(
-            f"conv2d: expected a weight (O, C, H, W) with O a multiple of {groups}, got {weight.shape}"
-        )
+        raise RuntimeError(f"conv2d: expected a weight (O, C, H, W) with O a multiple of {groups}, got {weight.shape}")
     channels = weight.shape[1] * groups
     if input.ndim not in (3, 4) or input.shape[-3] != channels:
         raise RuntimeError(
@@ -66,9 +64,7 @@ def conv2d(
     geometry = pair("stride", stride), pair("padding", padding, 0), pair("dilation", dilation)
     conv = products.Conv(images.shape, weight.shape, *geometry, groups)
     if min(conv.output[2:]) < 1:
-        raise RuntimeError(
-            f"conv2d: a {weight.shape[2:]} kernel does not fit in images of size {input.shape[-2:]}"
-        )
+        raise RuntimeError(f"conv2d: a {weight.shape[2:]} kernel does not fit in images of size {input.shape[-2:]}")
     output = images.apply(products.conv2d, weight, conv=conv)
     if bias is not None:
         output = output + bias.reshape(weight.shape[0], 1, 1)
@@ -129,9 +125,7 @@ def nll_loss(input: Tensor, target: Tensor, *, ignore_index: int = -100, reducti
 
 
 @fused
-def cross_entropy(
-    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
-) -> Tensor:
+def cross_entropy(input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     """`input` holds logits (N, C, ...), and `target` class numbers (N, ...)."""
     log_probabilities = log_softmax(input, _class_dimension(input, target))
     return nll_loss(log_probabilities, target, ignore_index=ignore_index, reduction=reduction)
@@ -140,23 +134,17 @@ def cross_entropy(
 @fused
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     if input.shape != target.shape:
-        raise RuntimeError(
-            f"mse_loss: expected equal shapes, got {input.shape} and {target.shape}. Reshape one"
-        )
+        raise RuntimeError(f"mse_loss: expected equal shapes, got {input.shape} and {target.shape}. Reshape one")
     return _reduce((input - target) ** 2, reduction, input.numel())
 
 
 def _class_dimension(input: Tensor, target: Tensor) -> int:
     dim = min(1, input.ndim - 1)
     if target.dtype.kind not in "iu":
-        raise TypeError(
-            f"expected integer class numbers as the target, got {target.dtype}. Convert with .long()"
-        )
+        raise TypeError(f"expected integer class numbers as the target, got {target.dtype}. Convert with .long()")
     expected = input.shape[:dim] + input.shape[dim + 1 :]
     if dim < 0 or target.shape != expected:
-        raise RuntimeError(
-            f"an input of shape {input.shape} needs a target of shape {expected}, got {target.shape}"
-        )
+        raise RuntimeError(f"an input of shape {input.shape} needs a target of shape {expected}, got {target.shape}")
     return dim
 
 

@@ -67,9 +67,7 @@ class Graph:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
-            raise RuntimeError(
-                f"{self.name} was called inside another graph's build: call its modules instead"
-            )
+            raise RuntimeError(f"{self.name} was called inside another graph's build: call its modules instead")
         stage = _BUILD
         try:
             leaves, structure = trees.flatten({**dict(enumerate(args)), **kwargs})
@@ -105,8 +103,8 @@ class Graph:
     def _arrays(self, leaves: list[Any], structure: trees.Structure) -> list[Array | None]:
         """NumPy and DLPack arrays go to the graph's device."""
         self._check_leaves("input", leaves, structure)
-        arrays = [x._read() if isinstance(x, Tensor) else x for x in leaves]
-        device = self._device(leaves) if any([is_array(array) for array in arrays]) else CPU
+        arrays: list[Any] = [x._read() if isinstance(x, Tensor) else x for x in leaves]
+        device = self._device(leaves) if any(map(is_array, arrays)) else CPU
         return [HostArray.of(array).to(device) if is_array(array) else array for array in arrays]
 
     def _device(self, leaves: list[Any]) -> Device:
@@ -118,9 +116,7 @@ class Graph:
                     return value.device
                 if isinstance(value, Module):
                     modules.append(value)
-        trained = [
-            p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
+        trained = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
         return next((x.device for x in (*trained, *leaves) if isinstance(x, Tensor)), CPU)
 
     def _check_leaves(self, side: str, leaves: list[Any], structure: trees.Structure) -> None:
@@ -150,15 +146,11 @@ class Graph:
         with tracing(trace), _no_python_draws():
             result = self.build(*[named.pop(number) for number in range(positional)], **named)
             leaves, structure = trees.flatten(result)
-            self._check_leaves(
-                "output", leaves, structure if isinstance(result, tuple) else trees.flatten([result])[1]
-            )
+            self._check_leaves("output", leaves, structure if isinstance(result, tuple) else trees.flatten([result])[1])
             # Cloned, so that they keep the values from before the step.
             outputs = [None if leaf is None else cast(Lazy, leaf.clone()._read()) for leaf in leaves]
             if self._optimizers and not trace.gradients:
-                raise RuntimeError(
-                    f"{self.name} has an optimizer, but build did not call backward() on a loss"
-                )
+                raise RuntimeError(f"{self.name} has an optimizer, but build did not call backward() on a loss")
             for optimizer in self._optimizers:
                 optimizer._update_all()
         self._log(1, f"{self._tag} end building forward graph.")

@@ -17,11 +17,7 @@ class Sequential(Module):
 
     def __init__(self, *modules: Any) -> None:
         super().__init__()
-        named = (
-            modules[0].items()
-            if len(modules) == 1 and isinstance(modules[0], Mapping)
-            else enumerate(modules)
-        )
+        named = modules[0].items() if len(modules) == 1 and isinstance(modules[0], Mapping) else enumerate(modules)
         for name, module in named:
             self.add_module(str(name), module)
 
@@ -67,9 +63,7 @@ class Linear(_Weighted):
         return functional.linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        )
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
 class Conv2d(_Weighted):
@@ -88,9 +82,7 @@ class Conv2d(_Weighted):
         dtype: Any = None,
     ) -> None:
         if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"Conv2d: {in_channels} and {out_channels} channels do not divide into {groups} groups"
-            )
+            raise ValueError(f"Conv2d: {in_channels} and {out_channels} channels do not divide into {groups} groups")
         size = pair("kernel_size", kernel_size)
         super().__init__((out_channels, in_channels // groups, *size), bias, device=device, dtype=dtype)
         self.in_channels, self.out_channels, self.kernel_size, self.groups = (
@@ -103,9 +95,7 @@ class Conv2d(_Weighted):
         self.dilation = pair("dilation", dilation)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.conv2d(
-            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        return functional.conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:
         geometry = f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
@@ -113,9 +103,7 @@ class Conv2d(_Weighted):
 
 
 class MaxPool2d(Module):
-    def __init__(
-        self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
-    ) -> None:
+    def __init__(self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1) -> None:
         super().__init__()
         self.kernel_size, self.padding, self.dilation = kernel_size, padding, dilation
         self.stride = kernel_size if stride is None else stride
@@ -151,9 +139,7 @@ class CrossEntropyLoss(Module):
         self.ignore_index, self.reduction = ignore_index, reduction
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.cross_entropy(
-            input, target, ignore_index=self.ignore_index, reduction=self.reduction
-        )
+        return functional.cross_entropy(input, target, ignore_index=self.ignore_index, reduction=self.reduction)
 
 
 class MSELoss(Module):

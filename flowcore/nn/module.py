@@ -45,9 +45,7 @@ class Module:
         if isinstance(value, Module | Parameter) and "_buffers" not in vars(self):
             raise AttributeError(f"call super().__init__() before assigning {type(self).__name__}.{name}")
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
-            raise TypeError(
-                f"{name} is a parameter: assign an nn.Parameter, or copy_() into it under no_grad"
-            )
+            raise TypeError(f"{name} is a parameter: assign an nn.Parameter, or copy_() into it under no_grad")
         super().__setattr__(name, value)
 
     def add_module(self, name: str, module: Module) -> None:
@@ -104,9 +102,7 @@ class Module:
         given = {name: as_tensor(value) for name, value in state_dict.items() if name in own}
         keys = IncompatibleKeys([k for k in own if k not in given], [k for k in state_dict if k not in own])
         problems = [
-            f"{k} has shape {v.shape}, expected {own[k].shape}"
-            for k, v in given.items()
-            if v.shape != own[k].shape
+            f"{k} has shape {v.shape}, expected {own[k].shape}" for k, v in given.items() if v.shape != own[k].shape
         ]
         if strict:
             problems += [
@@ -164,7 +160,8 @@ class Module:
 
     def __repr__(self) -> str:
         children = "".join(f"({name}): {child!r}\n" for name, child in self._attributes(Module))
-        return f"{type(self).__name__}({self.extra_repr()}{children and chr(10) + textwrap.indent(children, '  ')})"
+        inside = "\n" + textwrap.indent(children, "  ") if children else self.extra_repr()
+        return f"{type(self).__name__}({inside})"
 
     def _attributes(self, kind: type[T]) -> list[tuple[str, T]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]

@@ -34,7 +34,7 @@ class Recording:
         self._distinct = [first_use[node] for node in trace.arguments if node in first_use]
 
     def is_current(self) -> bool:
-        if not all([watch.holds() for watch in self._watches]):
+        if not all(map(Watch.holds, self._watches)):
             return False
         arrays = [tensor._value for tensor in self._tensors]
         if arrays != self._arrays:

@@ -65,7 +65,7 @@ class Watch:
         elif isinstance(value, tuple | frozenset):
             yield from value
         elif isinstance(value, list | set | dict):
-            views = [value.keys(), value.values()] if isinstance(value, dict) else [value]
+            views: list[Any] = [value.keys(), value.values()] if isinstance(value, dict) else [value]
             self._contents += views
             self._sized.append(value)
             yield from views[-1]
@@ -111,9 +111,7 @@ class Watch:
         if not isinstance(own, dict):
             return
         # An attribute of the class can be shadowed later.
-        names = {
-            name for name in self._names if name in own or isinstance(getattr(type(value), name, ...), _PLAIN)
-        }
+        names = {name for name in self._names if name in own or isinstance(getattr(type(value), name, ...), _PLAIN)}
         if isinstance(value, Module):
             # Containers reach their layers by no name.
             names |= {name for name, part in own.items() if isinstance(part, Module | Parameter)}
@@ -132,9 +130,7 @@ def _is_library(module: str) -> bool:
 @lru_cache(4096)
 def _loaded_names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The attributes and the globals that `code` may load. Its strings count too, because of getattr."""
-    attributes = {
-        constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()
-    }
+    attributes = {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
     variables = set()
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):

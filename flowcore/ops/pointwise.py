@@ -51,9 +51,7 @@ def _share(g: Any, wins: Any, ties: Any) -> Any:
 
 
 copy = _pointwise("copy", partial(np.array, order="C"), lambda x: x, _unchanged)
-cast = _pointwise(
-    "cast", lambda x, dtype: x.astype(dtype), Scalar.cast, _unchanged, dtype=lambda _, dtype: dtype
-)
+cast = _pointwise("cast", lambda x, dtype: x.astype(dtype), Scalar.cast, _unchanged, dtype=lambda _, dtype: dtype)
 neg = _pointwise("neg", np.negative, lambda x: x.call("neg"), lambda g, y, x: -g)
 exp = _pointwise("exp", np.exp, lambda x: x.call("exp"), lambda g, y, x: g * y)
 log = _pointwise("log", np.log, lambda x: x.call("log"), lambda g, y, x: g / x)
@@ -68,9 +66,7 @@ relu = _pointwise(
 add = _pointwise("add", np.add, lambda a, b: a + b, _unchanged, _unchanged)
 sub = _pointwise("sub", np.subtract, lambda a, b: a - b, _unchanged, lambda g, y, a, b: -g)
 mul = _pointwise("mul", np.multiply, lambda a, b: a * b, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
-div = _pointwise(
-    "div", np.divide, lambda a, b: a / b, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (a / b / b)
-)
+div = _pointwise("div", np.divide, lambda a, b: a / b, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (a / b / b))
 maximum = _pointwise(
     "maximum",
     np.maximum,

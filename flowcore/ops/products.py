@@ -79,9 +79,7 @@ class Conv(NamedTuple):
 
 
 def _conv_numpy(x: NDArray[Any], w: NDArray[Any], conv: Conv) -> Any:
-    return np.einsum("ngcyxhw,gochw->ngoyx", conv.windows(conv.pad(x)), conv.by_group(w, 0)).reshape(
-        conv.output
-    )
+    return np.einsum("ngcyxhw,gochw->ngoyx", conv.windows(conv.pad(x)), conv.by_group(w, 0)).reshape(conv.output)
 
 
 def _conv_access(at: Position, x: Shape, w: Shape, conv: Conv) -> Access:

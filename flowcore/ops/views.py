@@ -67,9 +67,7 @@ slice_ = Op(
     shape=lambda x, dim, start, step, size: _with(x, dim, size),
     numpy=lambda x, dim, start, step, size: x[_along(dim, start, step, size)],
     access=lambda at, x, dim, start, step, size: Access((_with(at, dim, at[dim] * step + start),)),
-    gradients=(
-        lambda g, y, x, dim, size, **where: g.apply(pad, dim=dim, size=x.shape[dim], value=0, **where),
-    ),
+    gradients=(lambda g, y, x, dim, size, **where: g.apply(pad, dim=dim, size=x.shape[dim], value=0, **where),),
 )
 
 
@@ -80,7 +78,7 @@ def _pad_numpy(x: NDArray[Any], dim: int, start: int, step: int, size: int, valu
 
 
 # The inverse of slice: the operand goes where that would take it from, and `value` everywhere else.
-pad = Op(
+pad: Op = Op(
     "pad",
     Family.REDUCE,
     shape=lambda x, dim, size, **attrs: _with(x, dim, size),
@@ -90,17 +88,13 @@ pad = Op(
     ),
     formula=lambda total, element: element,
     identity=lambda dtype, value, **attrs: value,
-    gradients=(
-        lambda g, y, x, dim, size, value, **where: g.apply(slice_, dim=dim, size=x.shape[dim], **where),
-    ),
+    gradients=(lambda g, y, x, dim, size, value, **where: g.apply(slice_, dim=dim, size=x.shape[dim], **where),),
 )
 
 
 def _unfold_shape(x: Shape, dim: int, size: int, step: int) -> Shape:
     if not 0 < size <= x[dim] or step < 1:
-        raise RuntimeError(
-            f"unfold: windows of size {size} and step {step} do not fit dimension {dim} of {x}"
-        )
+        raise RuntimeError(f"unfold: windows of size {size} and step {step} do not fit dimension {dim} of {x}")
     return (*_with(x, dim, (x[dim] - size) // step + 1), size)
 
 
@@ -133,7 +127,7 @@ def _fold_access(at: Position, x: Shape, dim: int, size: int, step: int) -> Acce
 
 
 # Adds the windows of unfold back into a dimension of `size`.
-fold = Op(
+fold: Op = Op(
     "fold",
     Family.REDUCE,
     shape=lambda x, dim, size, step: _with(x[:-1], dim, size),

@@ -19,9 +19,7 @@ State = dict[str, Tensor]
 class Optimizer(ABC):
     def __init__(self, params: Iterable[Tensor] | Iterable[dict[str, Any]], defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
-            raise TypeError(
-                "an optimizer takes an iterable of parameters, such as model.parameters() or [tensor]"
-            )
+            raise TypeError("an optimizer takes an iterable of parameters, such as model.parameters() or [tensor]")
         given: list[Any] = list(params)
         if not given:
             raise ValueError(
@@ -66,9 +64,7 @@ class Optimizer(ABC):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if trace.state.trace is not None:
-            raise RuntimeError(
-                "build must not call optimizer.step(): use add_optimizer, and the graph steps it"
-            )
+            raise RuntimeError("build must not call optimizer.step(): use add_optimizer, and the graph steps it")
         loss = closure() if closure else None
         self._refresh()
         self._update_all()
@@ -79,27 +75,19 @@ class Optimizer(ABC):
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
         return {
             "state": {numbers[parameter]: dict(state) for parameter, state in self.state.items() if state},
-            "param_groups": [
-                {**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups
-            ],
+            "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         groups = state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in side] for side in (self.param_groups, groups)]
         if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"the optimizer has groups of {sizes[0]} parameters, and the state has {sizes[1]}"
-            )
-        parameters = dict(
-            zip([n for group in groups for n in group["params"]], self._parameters(), strict=True)
-        )
+            raise ValueError(f"the optimizer has groups of {sizes[0]} parameters, and the state has {sizes[1]}")
+        parameters = dict(zip([n for group in groups for n in group["params"]], self._parameters(), strict=True))
         state: dict[Tensor, State] = {}
         for number, saved in state_dict["state"].items():
             p = parameters[int(number)]
-            state[p] = {
-                name: tensor(value, p.dtype, p.device) for name, value in saved.items() if value is not None
-            }
+            state[p] = {name: tensor(value, p.dtype, p.device) for name, value in saved.items() if value is not None}
             if any(value.shape not in (p.shape, ()) for value in state[p].values()):
                 raise ValueError(f"the saved state of parameter {number} does not have its shape, {p.shape}")
         self.state.clear()
@@ -149,9 +137,7 @@ class Optimizer(ABC):
 
 
 @fused
-def _fused_update(
-    kind: type[Optimizer], parameter: Tensor, gradient: Tensor, state: State, settings: Any
-) -> None:
+def _fused_update(kind: type[Optimizer], parameter: Tensor, gradient: Tensor, state: State, settings: Any) -> None:
     kind.update(parameter, gradient, state, settings)
 
 

@@ -105,9 +105,7 @@ class GpuArray(Array):
         if not math.prod(self.shape):
             return np.empty(self.shape, self.dtype)
         strides = self.spec.strides
-        span = np.empty(
-            1 + sum((size - 1) * step for size, step in zip(self.shape, strides, strict=True)), self.dtype
-        )
+        span = np.empty(1 + sum((size - 1) * step for size, step in zip(self.shape, strides, strict=True)), self.dtype)
         self._driver.download(span, self.address)
         return np.ndarray(self.shape, self.dtype, span, strides=[step * span.itemsize for step in strides])
 

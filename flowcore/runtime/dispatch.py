@@ -32,9 +32,7 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any], device: Device =
     if (device is CPU and op.family is not Family.CONTRACTION) or op.family is Family.SOURCE:
         with np.errstate(all="ignore"):
             result = np.asarray(op.numpy(*[value.values for value in values], **attrs))
-        is_view = op.family is Family.VIEW and (
-            not result.size or np.may_share_memory(result, values[0].values)
-        )
+        is_view = op.family is Family.VIEW and (not result.size or np.may_share_memory(result, values[0].values))
         return HostArray(result, values[0].storage if is_view else None).to(device)
     if op.family is Family.VIEW and (view := _gpu_view(op, values[0], shape, attrs)):
         return view
@@ -67,18 +65,14 @@ def common_device(name: str, values: Sequence[Any]) -> Device:
     devices = {value.device for value in values if value.shape or value.device is not CPU}
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
-        raise RuntimeError(
-            f"{name}: expected tensors on one device, got {listed}. Move them with .to(device)"
-        )
+        raise RuntimeError(f"{name}: expected tensors on one device, got {listed}. Move them with .to(device)")
     return devices.pop() if devices else device
 
 
 def _gpu_view(op: Op, array: GpuArray, shape: tuple[int, ...], attrs: dict[str, Any]) -> GpuArray | None:
     """Read the view's strides off its index map. There are none if a reshape needs a copy."""
     if 0 in shape:
-        return GpuArray(
-            array.storage, array.address, array.spec._replace(shape=shape, strides=(0,) * len(shape))
-        )
+        return GpuArray(array.storage, array.address, array.spec._replace(shape=shape, strides=(0,) * len(shape)))
     axes = make_axes("i", shape)
     (source,) = op.access(position(axes), array.shape, **attrs).positions
     offset = Layout(array.shape, array.spec.strides).offset(source)

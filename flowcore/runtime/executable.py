@@ -13,9 +13,7 @@ class Executable:
         self.device = trace.device
         program = trace.finish(results)
         self._written = [slot for slot, node in enumerate(program.arguments) if node in program.writes]
-        self._visitors = [
-            s for s, lazy in enumerate(trace.arguments.values()) if lazy.device is not self.device
-        ]
+        self._visitors = [s for s, lazy in enumerate(trace.arguments.values()) if lazy.device is not self.device]
         if set(self._written) & set(self._visitors):
             raise RuntimeError(f"a graph on {self.device} cannot write to a CPU tensor: move it with .to()")
         for slot in self._visitors:
@@ -49,9 +47,7 @@ class Executable:
 
 def check_writeable(array: Array | Lazy) -> None:
     if not array.writeable:
-        raise RuntimeError(
-            "cannot write to a tensor that is read-only or repeats its elements: clone() it first"
-        )
+        raise RuntimeError("cannot write to a tensor that is read-only or repeats its elements: clone() it first")
 
 
 def _check_writes(written: Sequence[Array], arguments: Sequence[Array]) -> None:
@@ -60,6 +56,5 @@ def _check_writes(written: Sequence[Array], arguments: Sequence[Array]) -> None:
     storages = {array.storage for array in written}
     if sum([array.storage in storages for array in arguments]) > len(storages):
         raise RuntimeError(
-            "a compiled step writes to a tensor that shares memory with another of its tensors: "
-            "clone() one of them"
+            "a compiled step writes to a tensor that shares memory with another of its tensors: clone() one of them"
         )

@@ -124,9 +124,7 @@ class Index:
 
     @cached_property
     def _text(self) -> str:
-        terms = sorted(
-            str(atom) if factor == 1 else f"{atom}*{factor}" for atom, factor in self.terms.items()
-        )
+        terms = sorted(str(atom) if factor == 1 else f"{atom}*{factor}" for atom, factor in self.terms.items())
         return " + ".join([*terms, str(self.constant)] if self.constant or not terms else terms)
 
     def __repr__(self) -> str:

@@ -59,7 +59,7 @@ def sub(input: Tensor, other: Any, *, alpha: float | None = None) -> Tensor:
 
 
 def eq(input: Tensor, other: Any) -> Tensor:
-    return NotImplemented if other is None or isinstance(other, str) else _eq(input, other)  # type: ignore[no-any-return]
+    return NotImplemented if other is None or isinstance(other, str) else _eq(input, other)
 
 
 def ne(input: Tensor, other: Any) -> Tensor:
@@ -68,9 +68,7 @@ def ne(input: Tensor, other: Any) -> Tensor:
 
 
 def invert(input: Tensor) -> Tensor:
-    return input ^ (
-        True if input.dtype.kind == "b" else dtypes.highest(input.dtype) + dtypes.lowest(input.dtype)
-    )
+    return input ^ (True if input.dtype.kind == "b" else dtypes.highest(input.dtype) + dtypes.lowest(input.dtype))
 
 
 def isnan(input: Tensor) -> Tensor:
@@ -121,9 +119,7 @@ def matmul(input: Tensor, other: Any) -> Tensor:
 def check_same_floats(name: str, input: Tensor, other: Tensor) -> None:
     if input.dtype != other.dtype or input.dtype.kind != "f":
         hint = "Images need transforms.ToTensor()" if input.dtype == dtypes.uint8 else "Convert with .float()"
-        raise TypeError(
-            f"{name}: expected operands of one float dtype, got {input.dtype} and {other.dtype}. {hint}"
-        )
+        raise TypeError(f"{name}: expected operands of one float dtype, got {input.dtype} and {other.dtype}. {hint}")
 
 
 def reflected(method: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:

@@ -52,9 +52,7 @@ class Step:
 
     def __init__(self, name: str, pullback: Pullback, result: Tensor, operands: Sequence[Tensor]) -> None:
         self.name, self.pullback, self.trace = name, pullback, trace.state.trace
-        self.sources = [
-            (operand.grad_fn or operand) if operand.requires_grad else None for operand in operands
-        ]
+        self.sources = [(operand.grad_fn or operand) if operand.requires_grad else None for operand in operands]
         # Values and not tensors, so that the result does not refer to itself.
         values = [tensor._read() for tensor in (result, *operands)]
         self.saved: list[tuple[Value, int]] | None = [(value, value.storage.version) for value in values]
@@ -67,9 +65,7 @@ def gradients(root: Tensor, cotangent: Tensor, retain_graph: bool = False) -> di
     """Return the gradient of each leaf that `root` was computed from."""
     start = root.grad_fn or root
     pending: dict[Any, Tensor] = {start: cotangent}
-    order = reachable(
-        [start], lambda s: [x for x in s.sources if x is not None] if isinstance(s, Step) else ()
-    )
+    order = reachable([start], lambda s: [x for x in s.sources if x is not None] if isinstance(s, Step) else ())
     with no_grad():
         for step in reversed(order):
             if not isinstance(step, Step) or step not in pending:
@@ -86,18 +82,14 @@ def gradients(root: Tensor, cotangent: Tensor, retain_graph: bool = False) -> di
 
 def _recall(step: Step, retain_graph: bool) -> list[Any]:
     if step.trace is not trace.state.trace:
-        raise RuntimeError(
-            f"backward: {step.name} was computed outside the graph. Compute it in build, or detach() it"
-        )
+        raise RuntimeError(f"backward: {step.name} was computed outside the graph. Compute it in build, or detach() it")
     if step.saved is None:
         raise RuntimeError(
             f"backward: {step.name} has been through a backward pass already, which freed its operands. "
             "Run the forward pass again, or pass retain_graph=True the first time"
         )
     saved, step.saved = step.saved, step.saved if retain_graph else None
-    return [
-        value if value.storage.version == then else _Overwritten(step.name, value) for value, then in saved
-    ]
+    return [value if value.storage.version == then else _Overwritten(step.name, value) for value, then in saved]
 
 
 class _Overwritten:

@@ -40,9 +40,7 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     return as_tensor(array)
 
 
-def tensor(
-    data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False
-) -> Tensor:
+def tensor(data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
     """Copy `data`. Python floats become float32."""
     if not isinstance(data, Tensor) and not is_array(data):
         data = np.array(data, dtype)
@@ -61,9 +59,7 @@ def full(
     shape = sizes([size])
     if min(shape, default=0) < 0:
         raise RuntimeError(f"a tensor's sizes cannot be negative, got {shape}")
-    dtype = dtypes.checked(
-        dtypes.OF_NUMBER.get(type(fill_value), type(fill_value)) if dtype is None else dtype
-    )
+    dtype = dtypes.checked(dtypes.OF_NUMBER.get(type(fill_value), type(fill_value)) if dtype is None else dtype)
     filled = Tensor._source(sources.full, Device(device or CPU), shape=shape, value=fill_value, dtype=dtype)
     return filled.requires_grad_(requires_grad)
 

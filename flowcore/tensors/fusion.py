@@ -26,9 +26,7 @@ class _Call(NamedTuple):
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)
-        args, kwargs = trees.unflatten(
-            self.structure, [next(rest) if o is None else o[1] for o in self.options]
-        )
+        args, kwargs = trees.unflatten(self.structure, [next(rest) if o is None else o[1] for o in self.options])
         return self.function(*args, **kwargs)
 
 
@@ -45,16 +43,12 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
         # A NumPy scalar is an option, such as a stride.
         leaves = [as_tensor(leaf, device=device) if hasattr(leaf, "__dlpack__") else leaf for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        call = _Call(
-            function, structure, tuple([None if isinstance(x, Tensor) else (type(x), x) for x in leaves])
-        )
+        call = _Call(function, structure, tuple([None if isinstance(x, Tensor) else (type(x), x) for x in leaves]))
         if state.trace is not None:
             result = call(tensors)
             return cast(R, result if result is None else result._owning())
         results = _run(_forward(call, _specs(tensors)), tensors)
-        return cast(
-            R, results[0]._record(function.__name__, partial(_pull_back, call), tensors) if results else None
-        )
+        return cast(R, results[0]._record(function.__name__, partial(_pull_back, call), tensors) if results else None)
 
     return run
 
@@ -96,8 +90,6 @@ def _backward(call: _Call, wanted: tuple[bool, ...], specs: tuple[Spec, ...]) ->
     return _compile(f"{call.function.__name__}_backward", specs, body)
 
 
-def _pull_back(
-    call: _Call, wanted: tuple[bool, ...], g: Tensor, _: Tensor, *tensors: Tensor
-) -> list[Tensor | None]:
+def _pull_back(call: _Call, wanted: tuple[bool, ...], g: Tensor, _: Tensor, *tensors: Tensor) -> list[Tensor | None]:
     found = iter(_run(_backward(call, wanted, _specs([g, *tensors])), [g, *tensors]))
     return [next(found) if wants else None for wants in wanted]

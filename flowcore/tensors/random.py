@@ -30,18 +30,12 @@ def manual_seed(seed: int) -> None:
         torch.manual_seed(_seed)
 
 
-def rand(
-    *size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False
-) -> Tensor:
+def rand(*size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False) -> Tensor:
     """Uniform in [0, 1)."""
-    return _draw("rand", lambda source: source.random(sizes(size), dtype), device).requires_grad_(
-        requires_grad
-    )
+    return _draw("rand", lambda source: source.random(sizes(size), dtype), device).requires_grad_(requires_grad)
 
 
-def randn(
-    *size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False
-) -> Tensor:
+def randn(*size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False) -> Tensor:
     drawn = _draw("randn", lambda source: source.standard_normal(sizes(size), dtype), device)
     return drawn.requires_grad_(requires_grad)
 

@@ -57,9 +57,7 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
 def _extreme(op: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     dims = _dims(input, dim)
     if any(input.shape[d] == 0 for d in dims):
-        raise RuntimeError(
-            f"{op}: there is no element to pick along dimensions {dims} of shape {input.shape}"
-        )
+        raise RuntimeError(f"{op}: there is no element to pick along dimensions {dims} of shape {input.shape}")
     return input.apply(op, dims=dims, keepdim=keepdim)
 
 

@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 def sizes(given: Sequence[Any]) -> Shape:
     """The integers of `f(2, 3)` or `f((2, 3))`."""
-    return tuple(
-        map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given)
-    )
+    return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
 
 
 def dimension(dim: int, ndim: int) -> int:
@@ -82,9 +80,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 def expand(input: Tensor, *shape: Any) -> Tensor:
     wanted = sizes(shape)
     new = len(wanted) - input.ndim
-    kept = tuple(
-        input.shape[d - new] if size == -1 and d >= new >= 0 else size for d, size in enumerate(wanted)
-    )
+    kept = tuple(input.shape[d - new] if size == -1 and d >= new >= 0 else size for d, size in enumerate(wanted))
     return input.apply(views.expand, shape=kept)
 
 

@@ -70,7 +70,7 @@ class Tensor:
 
     def _record(self, name: str, pullback: Pullback, operands: Sequence[Tensor]) -> Tensor:
         """Note that this new tensor was computed from `operands`, if they want a gradient."""
-        if autograd.mode.recording and self.dtype.kind == "f" and any([x._requires_grad for x in operands]):
+        if autograd.mode.recording and self.dtype.kind == "f" and any(x._requires_grad for x in operands):
             for operand in operands:
                 operand._check_view()
             self.grad_fn, self._requires_grad = Step(name, pullback, self, operands), True
@@ -81,9 +81,7 @@ class Tensor:
         value, active = self._value, trace.state.trace
         if isinstance(value, trace.Lazy):
             if value.trace is not active:
-                raise RuntimeError(
-                    "this tensor is left over from a graph's build: return it from build instead"
-                )
+                raise RuntimeError("this tensor is left over from a graph's build: return it from build instead")
             self._check_view()
         elif active is not None and isinstance(value, Array):
             return active.capture(self, value)
@@ -107,9 +105,7 @@ class Tensor:
         if isinstance(data, Tensor):
             return data
         if type(data) in dtypes.OF_NUMBER:
-            return self._source(
-                sources.full, CPU, shape=(), value=data, dtype=dtype or dtypes.OF_NUMBER[type(data)]
-            )
+            return self._source(sources.full, CPU, shape=(), value=data, dtype=dtype or dtypes.OF_NUMBER[type(data)])
         return self._wrap(HostArray.of(data)).to(self.device)
 
     @staticmethod
@@ -133,9 +129,7 @@ class Tensor:
             raise RuntimeError("cannot write to a leaf that requires grad: do it under flow.no_grad()")
         followed = recording or trace.state.trace is not None
         if followed and self._viewed_at is not None:
-            raise RuntimeError(
-                "autograd and graphs cannot write through a view: clone() it, or use flow.where"
-            )
+            raise RuntimeError("autograd and graphs cannot write through a view: clone() it, or use flow.where")
         if recording:
             source = source.to(self.device).clone()
             self.grad_fn, self._requires_grad = source.grad_fn, source._requires_grad
@@ -178,9 +172,7 @@ class Tensor:
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if gradient is not None and (gradient.shape, gradient.dtype) != (self.shape, self.dtype):
-            raise RuntimeError(
-                f"grad must be {self.dtype} {self.shape}, got {gradient.dtype} {gradient.shape}"
-            )
+            raise RuntimeError(f"grad must be {self.dtype} {self.shape}, got {gradient.dtype} {gradient.shape}")
         if trace.state.trace is None:
             self._grad = gradient
         else:
@@ -189,13 +181,9 @@ class Tensor:
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
         """Add to `.grad` of every leaf that this tensor was computed from."""
         if not self._requires_grad:
-            raise RuntimeError(
-                "backward: this tensor was not computed from any that requires grad, or under no_grad"
-            )
+            raise RuntimeError("backward: this tensor was not computed from any that requires grad, or under no_grad")
         if gradient is None and self.numel() != 1:
-            raise RuntimeError(
-                f"backward: expected one element, got shape {self.shape}. Take a mean() or sum()"
-            )
+            raise RuntimeError(f"backward: expected one element, got shape {self.shape}. Take a mean() or sum()")
         cotangent = self.new_ones(self.shape) if gradient is None else self._operand(gradient).to(self.dtype)
         if cotangent.shape != self.shape:
             raise RuntimeError(f"backward: expected a gradient of shape {self.shape}, got {cotangent.shape}")
@@ -298,9 +286,7 @@ class Tensor:
 
     def __index__(self) -> int:
         if self.dtype.kind == "f" or self.numel() != 1:
-            raise TypeError(
-                f"only a tensor of one integer is an index, and this is {self.dtype} {self.shape}"
-            )
+            raise TypeError(f"only a tensor of one integer is an index, and this is {self.dtype} {self.shape}")
         return int(self)
 
     def __len__(self) -> int:
@@ -379,8 +365,6 @@ class Tensor:
     int, long, bool = _converter(dtypes.int32), _converter(dtypes.int64), _converter(dtypes.bool_)
 
 
-def _pull_back_op(
-    op: Op, attrs: dict[str, Any], wanted: Sequence[bool], *tensors: Tensor
-) -> list[Tensor | None]:
+def _pull_back_op(op: Op, attrs: dict[str, Any], wanted: Sequence[bool], *tensors: Tensor) -> list[Tensor | None]:
     rules = zip(op.gradients, wanted, strict=True)
     return [rule(*tensors, **attrs) if rule and wants else None for rule, wants in rules]

@@ -54,9 +54,7 @@ def _fetch_from_any(file: Remote, mirrors: Sequence[str]) -> bytes:
 
 def _fetch(file: Remote, url: str) -> bytes:
     packed = io.BytesIO()
-    with requests.get(
-        url, stream=True, timeout=TIMEOUTS, headers={"Accept-Encoding": "identity"}
-    ) as response:
+    with requests.get(url, stream=True, timeout=TIMEOUTS, headers={"Accept-Encoding": "identity"}) as response:
         if not response.ok:
             raise ValueError(f"HTTP {response.status_code} {response.reason}")
         # Some servers call a .gz file's own compression an encoding, which requests would undo.

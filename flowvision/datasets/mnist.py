@@ -104,9 +104,7 @@ class FashionMNIST(Dataset[tuple[Any, Any]]):
         )
 
     def __getbatch__(self, indices: NDArray[np.int64]) -> Any:
-        edited = not (
-            isinstance(self.data, np.ndarray) and self.data.ndim == 3 and self.data.dtype == np.uint8
-        )
+        edited = not (isinstance(self.data, np.ndarray) and self.data.ndim == 3 and self.data.dtype == np.uint8)
         if edited or not isinstance(self.targets, np.ndarray) or self.target_transform is not None:
             return NotImplemented
         if self.transform is None or not takes_batches(self.transform):
@@ -117,17 +115,13 @@ class FashionMNIST(Dataset[tuple[Any, Any]]):
         return f"{type(self).__name__}({len(self)} {'training' if self.train else 'test'} images in {self.raw_folder})"
 
     def _find(self, file: Remote) -> Path | None:
-        return next(
-            filter(Path.exists, [self.raw_folder / file.name, self.raw_folder / f"{file.name}.gz"]), None
-        )
+        return next(filter(Path.exists, [self.raw_folder / file.name, self.raw_folder / f"{file.name}.gz"]), None)
 
     def _read(self, images_file: Remote, labels_file: Remote) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
         images_path, labels_path = self._find(images_file), self._find(labels_file)
         if not (images_path and labels_path):
             missing = labels_file if images_path else images_file
-            raise DatasetError(
-                f"{missing.name}[.gz] is not in {self.raw_folder}: pass download=True, or another root"
-            )
+            raise DatasetError(f"{missing.name}[.gz] is not in {self.raw_folder}: pass download=True, or another root")
         images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
         if images.shape != (len(labels), 28, 28) or labels.max(initial=0) >= len(self.classes):
             raise DatasetError(
@@ -140,9 +134,7 @@ class FashionMNIST(Dataset[tuple[Any, Any]]):
 class FashionMNISTSample(FashionMNIST):
     """The first 6,000 training and 1,000 test images of Fashion-MNIST, which come with the package."""
 
-    def __init__(
-        self, train: bool = True, transform: Transform = None, target_transform: Transform = None
-    ) -> None:
+    def __init__(self, train: bool = True, transform: Transform = None, target_transform: Transform = None) -> None:
         super().__init__(Path(__file__).parent, train, transform, target_transform)
 
     @property

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 
 class Transform(ABC):
+    takes_float_pixels = False
+    """Whether floats may be laid out as pixels are, HW or HWC."""
+
     @abstractmethod
     def apply(self, batch: NDArray[Any]) -> NDArray[Any]:
         """Transform a four-dimensional batch, and leave it as it was."""
@@ -16,19 +19,17 @@ class Transform(ABC):
     def __call__(self, images: Any) -> Any:
         """Take a PIL image, an array of one image, or a batch."""
         array = np.asarray(images.convert("L") if getattr(images, "mode", None) == "1" else images)
-        if array.ndim not in (2, 3, 4) or not (array.dtype == np.uint8 or array.dtype.kind == "f"):
+        if array.ndim == 2 and (array.dtype == np.uint8 or self.takes_float_pixels):
+            array = array[..., None]
+        if array.ndim not in (3, 4) or not (array.dtype == np.uint8 or array.dtype.kind == "f"):
             raise TypeError(
                 f"{type(self).__name__}: expected a PIL image, uint8 pixels (HW, HWC or NHWC) or floats (CHW or "
-                f"NCHW), got {type(images).__name__} of {array.dtype} {array.shape}"
+                f"NCHW), got {type(images).__name__} of {array.dtype} {np.shape(images)}"
             )
-        if array.ndim == 2:
-            array = array[..., None] if array.dtype == np.uint8 else array[None]
         return self.apply(array) if array.ndim == 4 else self.apply(array[None])[0]
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
-        )
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 class Compose:

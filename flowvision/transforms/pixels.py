@@ -14,24 +14,23 @@ _MAX_CHANNELS = 4
 class ToTensor(Transform):
     """To float32 with channels first. uint8 is scaled to [0, 1]; floats keep their values."""
 
+    takes_float_pixels = True
+
     def apply(self, batch: NDArray[Any]) -> NDArray[Any]:
         channels_first = batch.shape[1] <= _MAX_CHANNELS < batch.shape[3]
         if batch.dtype != np.uint8:
             return np.array(batch if channels_first else batch.transpose(0, 3, 1, 2), np.float32, order="C")
         if channels_first:
-            raise ValueError(
-                f"ToTensor: a uint8 image is (H, W, C), and {batch.shape[1:]} has its channels first"
-            )
+            raise ValueError(f"ToTensor: a uint8 image is (H, W, C), and {batch.shape[1:]} has its channels first")
         floats = np.array(batch.transpose(0, 3, 1, 2), np.float32, order="C")
-        return np.divide(floats, 255, out=floats)
+        floats /= 255
+        return floats
 
 
 class Normalize(Transform):
     """(x - mean) / std, with one value for each channel or one for all. The input is never changed."""
 
-    def __init__(
-        self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False
-    ) -> None:
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False) -> None:
         if not np.all(np.asarray(std, np.float32)):
             raise ValueError(f"Normalize: std cannot be zero, got {std}")
         self.mean, self.std = mean, std
@@ -46,4 +45,5 @@ class Normalize(Transform):
                 f"mean and std, got {len(mean)} and {len(std)}"
             )
         centred: NDArray[Any] = batch - mean
-        return np.divide(centred, std, out=centred)
+        centred /= std
+        return centred

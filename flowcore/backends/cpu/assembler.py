@@ -18,9 +18,7 @@ class Assembler:
         self._numbers = itertools.count()
 
     def define(self, header: str) -> str:
-        body = "\n".join(
-            line if line.endswith(":") else f"  {line}" for line in self._variables + self._lines
-        )
+        body = "\n".join(line if line.endswith(":") else f"  {line}" for line in self._variables + self._lines)
         return "\n".join([*self.declarations, f"define {header} {{\n{body}\n  ret void\n}}\n"])
 
     def do(self, instruction: str) -> None:

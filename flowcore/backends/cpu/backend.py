@@ -35,9 +35,7 @@ class _LoadedPlan:
     def __init__(self, plan: Plan, target: Target) -> None:
         # The job holds bare addresses of the libraries and tables, so they are kept here.
         self.libraries = [jit.load(code.source, target, "kernel") for code in plan.codes]
-        self.tables = [
-            np.array([plan.places[b] for b in code.kernel.buffers], np.int64) for code in plan.codes
-        ]
+        self.tables = [np.array([plan.places[b] for b in code.kernel.buffers], np.int64) for code in plan.codes]
         rows = zip(self.libraries, self.tables, plan.codes, strict=True)
         self.job = threads.make_job(
             [(library["kernel"], table.ctypes.data, code.tasks) for library, table, code in rows]
@@ -53,9 +51,7 @@ class _LoadedPlan:
             if shared.arena[0].nbytes < self.arena_bytes:
                 shared.arena = host_memory(self.arena_bytes)
             bases = struct.pack(f"{len(addresses) + 1}Q", shared.arena[1], *addresses)
-            shared.pool.run(
-                self.job_address, len(self.tables), bases, min(get_num_threads(), self.most_tasks)
-            )
+            shared.pool.run(self.job_address, len(self.tables), bases, min(get_num_threads(), self.most_tasks))
 
 
 class _Shared:

@@ -120,9 +120,7 @@ def _estimate(kernel: Kernel, schedule: Schedule, layouts: Layouts, target: Targ
     def fold_cycles(tile: dict[Axis, int]) -> float:
         untiled = results / math.prod(map(schedule.vectors, tile))
         cycles = 0.0
-        for pieces in itertools.product(
-            *[_pieces(schedule.vectors(axis), size) for axis, size in tile.items()]
-        ):
+        for pieces in itertools.product(*[_pieces(schedule.vectors(axis), size) for axis, size in tile.items()]):
             sizes = dict(zip(tile, (size for size, _ in pieces), strict=True))
             memory = sum(cost * math.prod(sizes[a] for a in sizes if a in axes) for axes, cost in operands)
             arithmetic = operations * math.prod(sizes.values())

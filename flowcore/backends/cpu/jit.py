@@ -33,9 +33,7 @@ def load(source: str, target: Target, *symbols: str) -> Any:
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     library = _loaded.get(key)
     if library is None:
-        builder = (
-            llvm.JITLibraryBuilder().add_object_img(_object_code(source, target, key)).add_current_process()
-        )
+        builder = llvm.JITLibraryBuilder().add_object_img(_object_code(source, target, key)).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
         library = _loaded[key] = builder.link(_linker(), f"library{next(_numbers)}")

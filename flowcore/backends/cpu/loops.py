@@ -124,9 +124,7 @@ class _Emitter:
     ) -> None:
         # A guard that is the same across the tile skips all the loops inside it.
         varying = {self.lane, *nest.tile.values()}
-        known = {
-            guard: guard.substitute(nest.values) for guard in guards if guard.value.axes.isdisjoint(axes)
-        }
+        known = {guard: guard.substitute(nest.values) for guard in guards if guard.value.axes.isdisjoint(axes)}
         uniform = {guard: bound for guard, bound in known.items() if bound.value.axes.isdisjoint(varying)}
         guards = [guard for guard in guards if guard not in uniform]
         with self.asm.when(self._point(nest, {}, self.lane).condition(list(uniform.values()))):
@@ -179,9 +177,7 @@ class _Emitter:
             if axis in self.ranges:
                 first, last = (asm.value(f"sub i64 {end}, {segment.start}") for end in self.ranges[axis])
                 start = asm.value(f"select i1 {asm.value(f'icmp sgt i64 {first}, 0')}, i64 {first}, i64 0")
-                stop = asm.value(
-                    f"select i1 {asm.value(f'icmp slt i64 {last}, {stop}')}, i64 {last}, i64 {stop}"
-                )
+                stop = asm.value(f"select i1 {asm.value(f'icmp slt i64 {last}, {stop}')}, i64 {last}, i64 {stop}")
             with ExitStack() as stack:
                 counter = Axis(stack.enter_context(asm.count(start, stop)) if stop != 1 else "", len(segment))
                 place = Axis(f"{axis}.tile", min(size, self.schedule.vectors(axis) - segment.start * size))

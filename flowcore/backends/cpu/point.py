@@ -57,9 +57,7 @@ class Point:
     def condition(self, guards: Sequence[Guard]) -> str:
         if any(guard.never for guard in guards):
             return "false"
-        tests = [
-            self.asm.value(f"icmp ult i64 {self._index(g.value)}, {g.size}") for g in guards if not g.always
-        ]
+        tests = [self.asm.value(f"icmp ult i64 {self._index(g.value)}, {g.size}") for g in guards if not g.always]
         return reduce(lambda a, b: self.asm.value(f"and i1 {a}, {b}"), tests) if tests else "true"
 
     def store(self, element: Element, register: str) -> None:
@@ -74,18 +72,14 @@ class Point:
             register = self.asm.value(f"zext {vector_type(dtype, self.width)} {register} to {vector}")
         # A blocked layout has room for the lanes past the end of its last block.
         has_room = layout.lane_dim is not None and self.lane in element.at[layout.lane_dim].terms
-        if offset.stride(self.lane) == 1 and (
-            not element.bounds or (has_room and layout.lanes == self.width)
-        ):
+        if offset.stride(self.lane) == 1 and (not element.bounds or (has_room and layout.lanes == self.width)):
             address = self._address(element.buffer, offset.substitute(self._lanes()[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return
         for number, lane in enumerate(self._lanes()):
             if not element.substitute(lane).bounds:
                 value = self.asm.value(f"extractelement {vector} {register}, i32 {number}")
-                self.asm.do(
-                    f"store {type_} {value}, ptr {self._address(element.buffer, offset.substitute(lane))}"
-                )
+                self.asm.do(f"store {type_} {value}, ptr {self._address(element.buffer, offset.substitute(lane))}")
 
     def _emit(self, scalar: Scalar, arguments: list[str]) -> str:
         match scalar.instruction:
@@ -131,9 +125,7 @@ class Point:
         if stride == 1:
             register = read(vector, lanes[0])
         else:
-            register = self._gather(
-                type_, [read(type_, lane) for lane in (lanes[:1] if stride == 0 else lanes)]
-            )
+            register = self._gather(type_, [read(type_, lane) for lane in (lanes[:1] if stride == 0 else lanes)])
         if buffer.dtype.kind == "b":
             register = self.asm.value(f"icmp ne {vector} {register}, zeroinitializer")
         return register
@@ -160,9 +152,7 @@ class Point:
         address = self.parameters[buffer]
         for part in (self._index(Index(offset.terms)), str(offset.constant)):
             if part != "0":
-                address = self.asm.value(
-                    f"getelementptr {memory_type(buffer.dtype)}, ptr {address}, i64 {part}"
-                )
+                address = self.asm.value(f"getelementptr {memory_type(buffer.dtype)}, ptr {address}, i64 {part}")
         return address
 
     def _index(self, index: Index) -> str:

@@ -33,9 +33,7 @@ def schedule(kernel: Kernel, layouts: Layouts, target: Target) -> Iterator[tuple
         kernel, rest = split_fold(kernel, chunk)
         within = Axis(outer.name, chunk)
         tile = {axis: size for axis, size in chosen.tile.items() if axis != outer}
-        chosen = replace(
-            chosen, lane_axis=within if chosen.lane_axis == outer else chosen.lane_axis, tile=tile
-        )
+        chosen = replace(chosen, lane_axis=within if chosen.lane_axis == outer else chosen.lane_axis, tile=tile)
     for element, _ in kernel.stores:
         layouts.setdefault(element.buffer, chosen.layout_for(element))
     yield kernel, chosen

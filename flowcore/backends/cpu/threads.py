@@ -41,12 +41,11 @@ class Pool:
         library = _runtime()
         words = (ctypes.c_int64 * _POOL_WORDS).from_address(library["pool"])
         words[:] = [0] * _POOL_WORDS
-        pause = (
-            ctypes.windll.kernel32.SwitchToThread
-            if sys.platform == "win32"
-            else ctypes.CDLL(None).sched_yield
-        )
-        words[_YIELD] = ctypes.cast(pause, ctypes.c_void_p).value
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        words[_YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self._launch = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, word)(library["launch"])
         self._serve = ctypes.CFUNCTYPE(None, word)(library["serve"])
@@ -128,9 +127,7 @@ def _emit_run() -> str:
         with asm.count(0, threads) as turn:
             share = value(f"urem i64 {value(f'add i64 %me, {turn}')}, {threads}")
             following = value(f"add i64 {share}, 1")
-            first, last = (
-                value(f"udiv i64 {value(f'mul i64 {k}, {tasks}')}, {threads}") for k in (share, following)
-            )
+            first, last = (value(f"udiv i64 {value(f'mul i64 {k}, {tasks}')}, {threads}") for k in (share, following))
             claimed = asm.field(done, value(f"mul i64 {following}, {_LINE}"))
             with asm.when(value(f"icmp slt i64 {first}, {last}")), asm.repeat() as end:
                 task = value(f"add i64 {first}, {_add(asm, claimed, 1)}")

@@ -51,9 +51,7 @@ def _schedule(kernel: Kernel) -> Iterator[tuple[Kernel, int]]:
     if fold is None or fold.length < 2 * WARP or kernel.size >= BUSY_THREADS // 2:
         yield kernel, 1
         return
-    parts = min(
-        BUSY_THREADS // (kernel.size * WARP), fold.length // (WARP * TERMS_PER_THREAD), fold.axes[0].size
-    )
+    parts = min(BUSY_THREADS // (kernel.size * WARP), fold.length // (WARP * TERMS_PER_THREAD), fold.axes[0].size)
     if parts < 2:
         yield kernel, WARP
         return

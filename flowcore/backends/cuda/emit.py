@@ -106,9 +106,7 @@ class _Writer:
             for axis in fold.axes:
                 self._open(f"for ({self.integer} {axis} = 0; {axis} < {axis.size}; ++{axis})")
         else:
-            self._open(
-                f"for ({self.integer} term = threadIdx.x % {team}; term < {fold.length}; term += {team})"
-            )
+            self._open(f"for ({self.integer} term = threadIdx.x % {team}; term < {fold.length}; term += {team})")
             self._unravel("term", fold.axes)
         if fold.guards:
             self._open(f"if ({_condition(fold.guards)})")
@@ -158,9 +156,7 @@ class _Writer:
         return _TEMPLATES[scalar.instruction][0].format(*arguments, f="f" * (scalar.dtype.itemsize == 4))
 
     def _element(self, element: Element) -> str:
-        return (
-            f"b{self.kernel.buffers.index(element.buffer)}[{self.layouts[element.buffer].offset(element.at)}]"
-        )
+        return f"b{self.kernel.buffers.index(element.buffer)}[{self.layouts[element.buffer].offset(element.at)}]"
 
     def _line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)

@@ -1,0 +1,32 @@
+# Each target sets up its own virtual environment under .venv, and again when pyproject.toml changes.
+PYTHON ?= python3
+
+.PHONY: demo test test-peers lint bench
+
+demo: .venv/demo/ready
+	.venv/demo/bin/python -m recipes.lenet --sample
+
+test: .venv/test/ready
+	.venv/test/bin/python -m pytest
+
+test-peers: .venv/peers/ready
+	.venv/peers/bin/python -m pytest tests/peers
+
+lint: .venv/test/ready
+	.venv/test/bin/ruff check
+	.venv/test/bin/ruff format --check
+	.venv/test/bin/mypy
+
+bench: .venv/peers/ready
+	.venv/peers/bin/python -m benchmarks.lenet
+	.venv/peers/bin/python -m benchmarks.loader
+
+# The demo gets the CuPy that fits the NVIDIA driver, if there is one.
+.venv/demo/ready: EXTRAS = $(shell $(PYTHON) flowcore/backends/cuda/install.py)
+.venv/test/ready: EXTRAS = [test,lint]
+.venv/peers/ready: EXTRAS = [test,peers]
+
+.venv/%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/python -m pip install --quiet --editable ".$(EXTRAS)"
+	touch $@

@@ -1,0 +1,170 @@
+"""LeNet on Fashion-MNIST beside PyTorch: the step, loading, a whole epoch, and other networks' steps.
+
+Name the cases to run only those. The dataset comes from `FLOW_DATA`, and is downloaded if it is missing.
+"""
+
+import argparse
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import Contender, Job, race, report
+
+LR, MOMENTUM = 0.02, 0.9
+
+
+def lenet(nn: Any, channels: int = 1, side: int = 4) -> Any:
+    return nn.Sequential(
+        *[nn.Conv2d(channels, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)],
+        *[nn.Flatten(), nn.Linear(16 * side * side, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)],
+    )
+
+
+def mlp(nn: Any) -> Any:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def odd(nn: Any) -> Any:
+    """Padding, a stride, overlapping pools, and sizes that fit no vector."""
+    return nn.Sequential(
+        *[nn.Conv2d(3, 13, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2), nn.Conv2d(13, 27, 3, 2, 1), nn.ReLU()],
+        *[nn.Conv2d(27, 21, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(21 * 9 * 9, 10)],
+    )
+
+
+Network = Callable[[Any], Any]
+
+
+def batch(shape: tuple[int, ...]) -> tuple[Any, Any]:
+    random = np.random.default_rng(0)
+    return random.random(shape, np.float32), random.integers(0, 10, shape[0])
+
+
+def eager_step(m: Any, model: Any) -> Callable[[Any, Any], Any]:
+    """The usual loop body, in the library `m`."""
+    optimizer = m.optim.SGD(model.parameters(), lr=LR, momentum=MOMENTUM)
+
+    def step(images: Any, labels: Any) -> Any:
+        optimizer.zero_grad()
+        loss = m.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def graph_job(network: Network, shape: tuple[int, ...]) -> Job:
+    from flowcore import nn, optim
+
+    class Step(nn.Graph):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = network(nn)
+            self.add_optimizer(optim.SGD(self.model.parameters(), lr=LR, momentum=MOMENTUM))
+
+        def build(self, images: Any, labels: Any) -> Any:
+            loss = nn.functional.cross_entropy(self.model(images), labels)
+            loss.backward()
+            return loss
+
+    return partial(Step(), *batch(shape))
+
+
+def eager_job(network: Network, shape: tuple[int, ...], library: str, channels_last: bool, compiled: bool) -> Job:
+    m = importlib.import_module(library)
+    model, (images, labels) = network(m.nn), map(m.as_tensor, batch(shape))
+    if channels_last:
+        model, images = model.to(memory_format=m.channels_last), images.to(memory_format=m.channels_last)
+    return partial(eager_step(m, m.compile(model) if compiled else model), images, labels)
+
+
+def steps(name: str, network: Network, shape: tuple[int, ...], target: float) -> None:
+    torch = partial(eager_job, network, shape, "torch")
+    contenders: dict[str, Contender] = {
+        "flowcore nn.Graph": partial(graph_job, network, shape),
+        "torch eager": partial(torch, False, False),
+        "torch channels-last": partial(torch, True, False),
+        "torch.compile": partial(torch, False, True),
+        "torch.compile channels-last": partial(torch, True, True),
+    }
+    report(f"{name} step, batch {shape[0]}", race(contenders), "flowcore nn.Graph", target)
+
+
+def eager() -> None:
+    job = partial(eager_job, lenet, (256, 1, 28, 28))
+    contenders = {f"{library} eager": partial(job, library, False, False) for library in ("flowcore", "torch")}
+    report("LeNet eager step, batch 256", race(contenders), "flowcore eager", 0.8)
+
+
+def loader(library: str, train: bool, workers: int = 0) -> Any:
+    import flowvision
+
+    root = flowvision.datasets.FashionMNIST(train=train, download=True).root
+    vision = importlib.import_module({"flowdata": "flowvision", "torch.utils.data": "torchvision"}[library])
+    dataset = vision.datasets.FashionMNIST(root, train, vision.transforms.ToTensor())
+    options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    return importlib.import_module(library).DataLoader(dataset, 256, shuffle=train, **options)
+
+
+def loading_job(library: str, workers: int = 0) -> Job:
+    batches = loader(library, True, workers)
+    return lambda: sum(len(labels) for _, labels in batches)
+
+
+def loading() -> None:
+    contenders: dict[str, Contender] = {"flowdata": partial(loading_job, "flowdata")}
+    contenders |= {f"torch, {n} workers": partial(loading_job, "torch.utils.data", n) for n in (0, 2, 4)}
+    report("Loading 60,000 Fashion-MNIST images, shuffled, batch 256", race(contenders), "flowdata", 30)
+
+
+def flowcore_epoch() -> Job:
+    from flowcore import nn, optim
+    from recipes.harness import Pass
+
+    model, train, test = lenet(nn), loader("flowdata", True), loader("flowdata", False)
+    learn, evaluate = Pass(model, optim.SGD(model.parameters(), lr=LR, momentum=MOMENTUM)), Pass(model)
+    return lambda: (learn.over(train), evaluate.over(test))
+
+
+def torch_epoch(workers: int, channels_last: bool) -> Job:
+    import torch
+
+    model = lenet(torch.nn).to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    step, (train, test) = eager_step(torch, model), (loader("torch.utils.data", s, workers) for s in (True, False))
+
+    def epoch() -> object:
+        loss = sum(step(images, labels).item() for images, labels in train)
+        with torch.no_grad():
+            return loss, sum((model(images).argmax(1) == labels).sum().item() for images, labels in test)
+
+    return epoch
+
+
+def epoch() -> None:
+    contenders: dict[str, Contender] = {"flowcore": flowcore_epoch, "torch": partial(torch_epoch, 0, False)}
+    contenders |= {f"torch channels-last, {n} workers": partial(torch_epoch, n, True) for n in (0, 2)}
+    report("LeNet epoch with loading and evaluation", race(contenders), "flowcore", 5)
+
+
+CASES: dict[str, Callable[[], None]] = {
+    "step": partial(steps, "LeNet", lenet, (256, 1, 28, 28), 3),
+    "loading": loading,
+    "epoch": epoch,
+    "eager": eager,
+    "cifar": partial(steps, "Small CIFAR network", partial(lenet, channels=3, side=5), (4, 3, 32, 32), 2.5),
+    "mlp": partial(steps, "MLP", mlp, (256, 1, 28, 28), 1.3),
+    "odd": partial(steps, "Odd-sized network", odd, (50, 3, 37, 37), 2),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.lenet", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    chosen = parser.parse_args().cases or list(CASES)
+    if unknown := set(chosen) - set(CASES):
+        parser.error(f"there is no case {', '.join(unknown)}")
+    for case in chosen:
+        CASES[case]()

@@ -1,0 +1,70 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import flowcore as flow
+from flowcore import backends
+from flowcore.backends.cuda import install
+from flowvision.datasets import FashionMNIST
+from tests.emulator.driver import EmulatedDriver
+from tests.mirror import resources, serving
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_folders(tmp_path_factory):
+    """No test reads or fills the user's own kernel cache or datasets, or reaches a real mirror."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLOW_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("FLOW_DATA", str(tmp_path_factory.mktemp("datasets")))
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.delenv("FLOW_MIRROR", raising=False)
+        patch.setattr(FashionMNIST, "mirrors", [])
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    flow.manual_seed(0)
+
+
+def need(present, what):
+    """Skip where a tool is missing, except in CI, which installs them all."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def _emulator(tmp_path_factory):
+    need(shutil.which("g++") and os.uname().sysname == "Linux", "g++ on Linux")
+    return EmulatedDriver(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def gpu(_emulator, monkeypatch):
+    """Makes the device "cuda" an emulated one."""
+    monkeypatch.setattr(backends, "cuda_driver", lambda index: _emulator)
+    monkeypatch.setattr(install, "driver_version", lambda: 13000)
+    flow.cuda.is_available.cache_clear()
+    yield _emulator
+    flow.cuda.is_available.cache_clear()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return flow.device(request.param)
+
+
+@pytest.fixture
+def mirror(monkeypatch):
+    """The dataset's only mirror is a loopback server, which has the sample in place of the full files."""
+    with serving() as server:
+        monkeypatch.setattr(FashionMNIST, "mirrors", [f"{server.url}/good/"])
+        monkeypatch.setattr(FashionMNIST, "resources", resources(FashionMNIST.resources))
+        yield server

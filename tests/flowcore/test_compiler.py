@@ -1,0 +1,181 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flowcore as flow
+from flowcore import ordering
+from flowcore.backends.cpu.instructions import REGISTRY
+from flowcore.compiler.kernel import Buffer
+from flowcore.compiler.lower import lower
+from flowcore.compiler.partition import MAX_TERMS, Cluster, partition
+from flowcore.compiler.simplify import simplify
+from flowcore.ir import Node, make_node
+from flowcore.nn import functional as F
+from flowcore.ops import pointwise
+from flowvision.models import LeNet
+from tests.flowcore.cases import Case, conv, values_and_gradients
+from tests.flowcore.support import Function, Train, assert_close, fashion_batches, interpret, plans_of, traced
+
+
+def clusters_of(function, *shapes):
+    program, _, _ = traced(lambda *x: [function(*x)], [np.zeros(shape, np.float32) for shape in shapes])
+    return partition(simplify(program))
+
+
+def ops_of(cluster):
+    return [node.op.name for node in cluster.ops]
+
+
+def test_bias_and_activation_join_their_convolution():
+    (cluster,) = clusters_of(lambda x, w, b: F.conv2d(x, w, b).relu(), (4, 3, 8, 8), (5, 3, 3, 3), (5,))
+    assert {"conv2d", "add", "relu"} <= set(ops_of(cluster))
+    assert len(cluster.outputs) == 1
+
+
+def test_constants_repeats_and_dead_code_are_removed():
+    def function(x):
+        x.log()
+        return x.exp() + x.exp() * (flow.ones(3) * 2 + 1)
+
+    (cluster,) = clusters_of(function, (3,))
+    assert sorted(ops_of(cluster)) == ["add", "copy", "exp", "full", "mul"]
+
+
+def test_fusion_never_makes_a_cycle():
+    """Both ends of the diamond are pointwise, and fusing them would put the product inside its own input."""
+
+    def diamond(x):
+        y = x.exp()
+        return y + y @ y
+
+    ready = set()
+    clusters = clusters_of(diamond, (20, 20))
+    for cluster in clusters:
+        assert all(node.op is None or node in ready for node in cluster.inputs)
+        ready.update(cluster.outputs)
+    assert len(clusters) == 2
+
+
+def test_a_chain_of_ten_thousand_ops_makes_bounded_kernels():
+    def chain(x):
+        for _ in range(5_000):
+            x = (x + 1).T
+        return x
+
+    graph = Function(chain)
+    assert graph(np.zeros((2, 3), np.float32)).tolist() == [[5_000] * 3] * 2
+    assert len(plans_of(graph)[0].clusters) <= 5_000 // MAX_TERMS + 2
+
+
+def test_a_chain_of_reshapes_and_transposes_keeps_short_index_maps():
+    def shuffle(x):
+        for _ in range(60):
+            x = x.T.reshape(6, 35)
+        return x
+
+    x = np.arange(210).reshape(6, 35)
+    assert Function(shuffle)(x).tolist() == shuffle(x).tolist()
+
+
+def square_and_add(dtype="float32"):
+    x = Node((3,), np.dtype(dtype))
+    square = make_node(pointwise.mul, x, x)
+    both = make_node(pointwise.add, square, square)
+    return x, square, both, {node: Buffer(node.shape, node.dtype) for node in (x, both)}
+
+
+def test_a_cluster_lowers_from_any_order_with_operands_used_twice():
+    x, square, both, buffers = square_and_add()
+    kernel = lower(Cluster([both], dict.fromkeys([both, square]), {x: None}), "G_0", buffers, REGISTRY)
+    assert [scalar.instruction for scalar in kernel.body] == ["load", "mul", "add"]
+    assert repr(kernel).startswith("kernel G_0 for i0 < 3")
+
+
+def test_a_cycle_names_its_ops():
+    x, square, both, buffers = square_and_add()
+    square.inputs = (x, both)
+    with pytest.raises(ValueError, match=r"cycle.*add.*mul"):
+        lower(Cluster([both], dict.fromkeys([both, square]), {x: None}), "G_0", buffers, REGISTRY)
+
+
+def test_a_missing_kernel_names_the_op_dtype_device_and_what_is_registered():
+    with pytest.raises(NotImplementedError, match=r"bitwise_and has no kernel for float32 on cpu.*bool, uint8"):
+        Function(lambda x: x & x)(np.zeros(3, np.float32))
+
+
+@given(st.lists(st.lists(st.integers(0, 30), max_size=3), max_size=30), st.randoms())
+def test_sorting_puts_inputs_first(picks, random):
+    inputs = [[pick % item for pick in chosen] if item else [] for item, chosen in enumerate(picks)]
+    items = random.sample(range(len(inputs)), len(inputs))
+    for order in (ordering.sort(items, inputs.__getitem__), ordering.reachable(items, inputs.__getitem__)):
+        assert sorted(order) == sorted(items)
+        assert all(order.index(source) < order.index(item) for item in order for source in inputs[item])
+
+
+def test_the_lenet_step_is_few_kernels_that_reuse_memory():
+    step = Train(LeNet())
+    step(*fashion_batches(64, 64)[0])
+    (plan,) = plans_of(step)
+    assert len(plan.codes) <= 60
+    temporaries = [buffer for buffer, place in plan.places.items() if place.base == 0]
+    assert plan.arena_bytes < 0.8 * sum(buffer.size * buffer.dtype.itemsize for buffer in temporaries)
+
+
+MOVES = [
+    lambda a, b: a + b.mean(),
+    lambda a, b: a * b.sum(0)[:1],
+    lambda a, b: a.relu() - a * 0.5,
+    lambda a, b: a.T,
+    lambda a, b: a.reshape(a.shape[::-1]),
+    lambda a, b: a[a.shape[0] // 3 :, ::2],
+    lambda a, b: a - a.amax(1, keepdim=True),
+    lambda a, b: a.sum(0, keepdim=True).expand(5, -1),
+    lambda a, b: a @ a.T / a.shape[1],
+    lambda a, b: a.where(a > b[0, 0] + 0.01, a.T.T * 2),
+    lambda a, b: F.softmax(a, 0),
+    lambda a, b: a.unfold(1, min(3, a.shape[1]), 2).flatten(1),
+]
+
+
+@settings(max_examples=30)
+@given(
+    st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    st.lists(st.tuples(st.sampled_from(MOVES), st.integers(1, 3), st.integers(1, 9)), min_size=2, max_size=8),
+)
+def test_random_programs_and_their_gradients(shape, moves):
+    def program(m, F, x):
+        values = [x]
+        for move, first, second in moves:
+            values.append(move(values[-first % len(values)], values[-second % len(values)]))
+        return tuple(values[-2:])
+
+    check_compiled(Case(program, [shape]))
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_random_convolutions_and_their_gradients(data):
+    def draw(low, high, count=2):
+        return data.draw(st.tuples(*[st.integers(low, high)] * count))
+
+    (batch, filters), (channels, groups), size, dilation = draw(1, 18), draw(1, 3), draw(1, 4), draw(1, 2)
+    image = [d * (k - 1) + extra for k, d, extra in zip(size, dilation, draw(1, 14), strict=True)]
+    options = {"stride": draw(1, 3), "padding": draw(0, 3), "dilation": dilation, "groups": groups}
+    check_compiled(conv((batch, channels * groups, *image), (filters * groups, channels, *size), **options))
+
+
+def check_compiled(case):
+    def both_passes(*inputs):
+        return values_and_gradients(flow, case, inputs)
+
+    arrays = case.arrays(np.float64)
+    for got, wanted in zip(Function(both_passes)(*arrays), interpret(both_passes, arrays), strict=True):
+        np.testing.assert_allclose(got.numpy(), wanted, 1e-9, 1e-9)
+
+
+def test_strided_and_reversed_inputs_need_no_copy():
+    x = np.random.default_rng(0).standard_normal((20, 30), np.float32)
+    graph = Function(lambda a: [a @ a.T, a * 2, a.sum(0)])
+    for view in (x.T, x[::-1, 3::2], np.broadcast_to(x[0], (9, 30))):
+        assert_close(graph(view), [view @ view.T, view * 2, view.sum(0)])

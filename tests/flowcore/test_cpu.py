@@ -1,0 +1,95 @@
+"""The kernel cache and the thread pool."""
+
+import copy
+import gc
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import flowcore as flow
+from flowcore.backends.cpu import jit
+from flowvision.models import LeNet
+from tests.flowcore.support import Function, Train, fashion_batches, plans_of
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """Runs a graph that nothing keeps loaded, and says how many kernels LLVM had to compile for it."""
+    Function(flow.relu)(flow.ones(1))  # Loads the thread pool's own code.
+    calls, original = [], jit._compile
+    monkeypatch.setattr(jit, "_compile", lambda *arguments: calls.append(1) or original(*arguments))
+    monkeypatch.setenv("FLOW_CACHE", str(tmp_path / "kernels é"))
+
+    def run():
+        calls.clear()
+        gc.collect()
+        assert Function(lambda x: x * 1234)(flow.ones(2)).tolist() == [1234, 1234]
+        return len(calls)
+
+    return run
+
+
+def test_kernels_come_from_the_disk_the_second_time(compiles):
+    assert [compiles(), compiles()] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"!" + data[100:]]
+)
+def test_a_damaged_cache_costs_one_recompile(compiles, damage):
+    compiles()
+    (path,) = jit.cache_folder().iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_compiles(compiles):
+    jit.cache_folder().write_text("a file is in the way")
+    assert [compiles(), compiles()] == [1, 1]
+
+
+def test_results_do_not_depend_on_the_thread_count(request):
+    request.addfinalizer(lambda count=flow.get_num_threads(): flow.set_num_threads(count))  # noqa: B008
+    model, batches, results = LeNet(), fashion_batches(256, 128), set()
+    for count in (1, 2, 5):
+        flow.set_num_threads(count)
+        step = Train(copy.deepcopy(model))
+        for batch in batches * 5:
+            step(*batch)
+        results.add(b"".join(parameter.numpy().tobytes() for parameter in step.model.parameters()))
+    assert len(results) == 1
+    codes = plans_of(step)[0].codes
+    assert any(code.tasks > 5 and "fmuladd.v" in code.source and "fmuladd.v1f" not in code.source for code in codes)
+
+
+def test_graphs_run_from_several_threads():
+    graph = Function(lambda x: (x @ x).sum(0))
+
+    def run(number):
+        return graph(np.full((200, 200), number, np.float32)).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(12))) == [[200 * 200 * n * n] * 200 for n in range(12)]
+
+
+def test_workers_sleep_when_idle_survive_a_fork_and_let_the_process_exit():
+    script = """
+        import os, time, flowcore as flow
+        flow.set_num_threads(3)
+        x = flow.ones(300, 300)
+        assert (x @ x)[0, 0] == 300
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - before < 0.1
+        x @ x
+        if not os.fork():
+            os._exit(int((x @ x)[7, 7] != 300))
+        assert os.wait()[1] == 0
+        x @ x
+    """
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(script)], timeout=60).returncode == 0

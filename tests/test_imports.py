@@ -1,0 +1,50 @@
+"""Imports go one way, and heavy libraries wait until they are needed."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+HEAVY = {"llvmlite", "cupy", "requests", "torch", "jax"}
+
+# The engine from the bottom up. A module imports only from its own layer and those before it.
+LAYERS = "dtypes ordering trees devices symbolic ops ir compiler backends cuda runtime tensors functions optim nn utils"
+
+
+@pytest.mark.parametrize(
+    ("modules", "absent"),
+    [
+        ("flowdata", {"flowcore", "flowvision"}),
+        ("flowvision.datasets, flowvision.transforms", {"flowcore"}),
+        ("flowcore", {"flowdata", "flowvision"}),
+        ("flowvision.models, flowcore.utils.data, recipes.lenet", set()),
+    ],
+)
+def test_a_package_loads_only_what_it_needs(modules, absent):
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not set(loaded) & (absent | HEAVY)
+
+
+def runtime_imports(node):
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from runtime_imports(child)
+
+
+def test_the_engine_is_layered():
+    rank = LAYERS.split().index
+    paths = [path for path in (ROOT / "flowcore").rglob("*.py") if path != ROOT / "flowcore" / "__init__.py"]
+    assert paths
+    for path in paths:
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for name in runtime_imports(ast.parse(path.read_text(encoding="utf-8"))):
+            if name.startswith("flowcore."):
+                assert rank(name.split(".")[1]) <= rank(own), f"{path} imports {name}"
