@@ -31,9 +31,7 @@ def is_array(value: object) -> bool:
 
 def wrapper_of(library: Any) -> Callable[[np.ndarray], Any]:
     """Return the library's function that makes a tensor of an array with no copy."""
-    wrap: Callable[[np.ndarray], Any] = (
-        library.from_numpy if library.__name__ == "torch" else library.as_tensor
-    )
+    wrap: Callable[[np.ndarray], Any] = library.from_numpy if library.__name__ == "torch" else library.as_tensor
     return wrap
 
 

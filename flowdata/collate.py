@@ -38,9 +38,7 @@ class Collator:
     def __init__(self, size: int, empty: Allocator) -> None:
         self.size, self.empty = size, empty
         self.placing_seconds = 0.0
-        self._placed: list[
-            tuple[np.ndarray, list[Any]]
-        ] = []  # Each large field's batch, and its rows so far.
+        self._placed: list[tuple[np.ndarray, list[Any]]] = []  # Each large field's batch, and its rows so far.
         self._library: Any = None
         self._gave_numpy = False
 
@@ -111,9 +109,7 @@ class Collator:
             name = f"{path}[{key!r}]" if sequence or isinstance(first, Mapping) else f"{path}.{key}"
             values = [row[key] for row in rows]
             stacked[key] = self._field(tuple(values) if sequence else values, name)
-        return (
-            list(stacked.values()) if sequence and not hasattr(first, "_fields") else rebuild(first, stacked)
-        )
+        return list(stacked.values()) if sequence and not hasattr(first, "_fields") else rebuild(first, stacked)
 
     def _arrays(self, column: Sequence[Any], library: Any, path: str) -> Any:
         for batch, rows in self._placed:
@@ -132,11 +128,7 @@ class Collator:
 
 def _large_view(leaf: Any) -> np.ndarray | None:
     values = leaf if type(leaf) is np.ndarray else numpy_view(leaf) if library_of(leaf) else None
-    return (
-        values
-        if values is not None and values.nbytes >= LARGE_BYTES and values.dtype.kind in "biufc"
-        else None
-    )
+    return values if values is not None and values.nbytes >= LARGE_BYTES and values.dtype.kind in "biufc" else None
 
 
 def _stack(column: Sequence[Any], path: str) -> np.ndarray:

@@ -113,9 +113,7 @@ class ConcatDataset(Dataset[T_co]):
         if not self.datasets:
             raise ValueError("ConcatDataset: expected at least one dataset, got none")
         if any(map(is_stream, self.datasets)):
-            raise TypeError(
-                "ConcatDataset: expected map-style datasets, got an iterable one. Use ChainDataset."
-            )
+            raise TypeError("ConcatDataset: expected map-style datasets, got an iterable one. Use ChainDataset.")
         self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
 
     def __len__(self) -> int:
@@ -150,9 +148,7 @@ class ChainDataset(IterableDataset[T_co]):
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
         if not all(map(is_stream, self.datasets)):
-            raise TypeError(
-                "ChainDataset: expected iterable datasets, got a map-style one. Use ConcatDataset."
-            )
+            raise TypeError("ChainDataset: expected iterable datasets, got a map-style one. Use ConcatDataset.")
 
     def __len__(self) -> int:
         return sum(map(len, self.datasets))
@@ -291,9 +287,7 @@ def has_bulk_reader(dataset: Any) -> bool:
 def _as_numbers(indices: Any) -> np.ndarray | None:
     if type(indices) is not np.ndarray:
         try:  # `np.array` would accept "7" or 7.5.
-            indices = (
-                np.asarray(indices) if is_array(indices) else np.frombuffer(array.array("q", indices), "q")
-            )
+            indices = np.asarray(indices) if is_array(indices) else np.frombuffer(array.array("q", indices), "q")
         except (TypeError, OverflowError):
             return None
     usable = indices.ndim == 1 and indices.dtype.kind in "iu" and indices.size

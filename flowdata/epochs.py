@@ -55,9 +55,7 @@ def stream_epoch(
         nonlocal started
         for shard in range(started, max(len(cursors), 1)):
             first = StreamJob(place, cursors[shard] if resumed and cursors else fresh, len(cursors))
-            tickets[shard] = deque(
-                pool.submit(job, shard) for job in [first, *[StreamJob(place)] * (depth - 1)]
-            )
+            tickets[shard] = deque(pool.submit(job, shard) for job in [first, *[StreamJob(place)] * (depth - 1)])
             started += 1
 
     def replies() -> Iterator[Reply]:

@@ -76,15 +76,12 @@ class DataLoader(Generic[T_co]):
             "drop_last needs a batch_size, got None": batch_size is None and drop_last,
             f"expected a timeout of 0 or more seconds, got {timeout}": timeout < 0,
             "timeout, prefetch_factor, persistent_workers and multiprocessing_context need num_workers > 0": (
-                not num_workers
-                and (timeout or prefetch_factor or persistent_workers or multiprocessing_context)
+                not num_workers and (timeout or prefetch_factor or persistent_workers or multiprocessing_context)
             ),
             f"expected worker_method 'multiprocessing' or 'thread', got {worker_method!r}": (
                 worker_method not in ("multiprocessing", "thread")
             ),
-            f"expected `to` to be a function such as torch.as_tensor, got {to!r}": not (
-                to is None or callable(to)
-            ),
+            f"expected `to` to be a function such as torch.as_tensor, got {to!r}": not (to is None or callable(to)),
         }
         for message, made in mistakes.items():
             if made:
@@ -108,9 +105,7 @@ class DataLoader(Generic[T_co]):
         self._order: Any = batch_sampler if self._batched else sampler
         self.collate_fn = default_collate if collate_fn is None and self._batched else collate_fn
         self.num_workers = check_count(self, "num_workers", num_workers, least=0)
-        self.prefetch_factor = check_count(
-            self, "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor
-        )
+        self.prefetch_factor = check_count(self, "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor)
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.timeout, self.in_order, self.persistent_workers = timeout, in_order, persistent_workers
         self.worker_init_fn, self.worker_method = worker_init_fn, worker_method
@@ -168,9 +163,7 @@ class DataLoader(Generic[T_co]):
             "loader": self._describe(),
             "seed": self.seed,
             "sampler_seeds": list(self._sampler_seeds),
-            "sampler_epochs": list(self._sampler_epochs)
-            if self._phase == "running"
-            else self._count_epochs(),
+            "sampler_epochs": list(self._sampler_epochs) if self._phase == "running" else self._count_epochs(),
             "progress": copy.deepcopy(vars(self._progress)),
         }
 
@@ -220,9 +213,7 @@ class DataLoader(Generic[T_co]):
         if progress is self._progress:
             # Worker processes that are not persistent take their copies of a stream with them.
             lives_on = self.persistent_workers or not self.num_workers or self.worker_method == "thread"
-            self._progress = Progress(
-                self.epoch + 1, cursors=carried_over(progress.cursors) if lives_on else []
-            )
+            self._progress = Progress(self.epoch + 1, cursors=carried_over(progress.cursors) if lives_on else [])
             self._phase = "ready"
 
     def _take_pool(self) -> Pool:
@@ -324,13 +315,9 @@ class LoaderIterator:
                 seed = mix(*reply.place, reply.salt, "batch_transform")
                 batch = self._generators.borrow(seed, loader.batch_transform, batch)
         except StopIteration as error:
-            raise RuntimeError(
-                "DataLoader: user code raised StopIteration, which would cut the epoch short"
-            ) from error
+            raise RuntimeError("DataLoader: user code raised StopIteration, which would cut the epoch short") from error
         finally:
-            reply.error = (
-                None  # Else its traceback and this frame would keep each other, and the workers, alive.
-            )
+            reply.error = None  # Else its traceback and this frame would keep each other, and the workers, alive.
         stats.batches += 1
         stats.read += reply.read
         stats.transform += reply.transform + perf_counter() - moved
@@ -361,8 +348,6 @@ def _exception_types(skip: Any) -> tuple[type[Exception], ...]:
 
 def _pin(batch: Any) -> Any:
     def pin(value: Any) -> Any:
-        return (
-            value.pin_memory() if hasattr(value, "pin_memory") and getattr(value, "is_cpu", True) else value
-        )
+        return value.pin_memory() if hasattr(value, "pin_memory") and getattr(value, "is_cpu", True) else value
 
     return pin(batch) if hasattr(batch, "pin_memory") else map_leaves(pin, batch)

@@ -70,9 +70,7 @@ def plan_epoch(
 
     if batched and is_a(sampler, BatchSampler) and all(map(_can_be_listed, chain_of(sampler))):
         inner, size = sampler.sampler, sampler.batch_size
-        order = seeded(
-            lambda: np.concatenate([*inner.blocks()]) if isinstance(inner, ArraySampler) else [*inner]
-        )
+        order = seeded(lambda: np.concatenate([*inner.blocks()]) if isinstance(inner, ArraySampler) else [*inner])
         numbers = range(start, count_batches(len(order), size, sampler.drop_last))
         return ((number, number * size, order[number * size : (number + 1) * size]) for number in numbers)
 

@@ -120,9 +120,7 @@ def note_traceback(error: BaseException, worker: int) -> None:
     error.add_note(f"In DataLoader worker {worker}:\n{''.join(report.format()).rstrip()}")
 
 
-def _revive(
-    cls: type[BaseException], message: str, notes: list[str], whole: bytes, parts: bytes
-) -> BaseException:
+def _revive(cls: type[BaseException], message: str, notes: list[str], whole: bytes, parts: bytes) -> BaseException:
     """Rebuild an exception. Many do not survive pickling, as their `__init__` does not take their `args`."""
 
     def by_init() -> Any:
@@ -166,6 +164,4 @@ def _find_class(key: int, name: str) -> type:
             _originals[key, name] = cls
             return cls
         unvisited += type.__subclasses__(cls)
-    raise TypeError(
-        f"DataLoader: a worker sent a {name}, a class made in that worker. Define it before loading."
-    )
+    raise TypeError(f"DataLoader: a worker sent a {name}, a class made in that worker. Define it before loading.")

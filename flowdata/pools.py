@@ -47,12 +47,7 @@ class Pool:
         while not (ready := [ticket for ticket in tickets if ticket in self._replies]):
             left = deadline - time.monotonic()
             if self.timeout and left <= 0:
-                late = [
-                    f"worker {i} on {jobs[t]}"
-                    for i, jobs in enumerate(self.jobs)
-                    for t in tickets
-                    if t in jobs
-                ]
+                late = [f"worker {i} on {jobs[t]}" for i, jobs in enumerate(self.jobs) for t in tickets if t in jobs]
                 raise WorkerTimeout(f"DataLoader timed out after {self.timeout:g} s, waiting for {late[0]}")
             self._receive(left if self.timeout else None)
         return ready[0], self._replies.pop(ready[0])
@@ -120,9 +115,7 @@ class ThreadPool(Pool):
             self._arrived(*self._outbox.get(timeout=timeout))
 
 
-def start_worker(
-    recipe: Recipe, info: WorkerInfo, venue: Venue, empty: Allocator = np.empty
-) -> Callable[[Any], Reply]:
+def start_worker(recipe: Recipe, info: WorkerInfo, venue: Venue, empty: Allocator = np.empty) -> Callable[[Any], Reply]:
     """Take on a worker's identity, run `worker_init_fn`, and return the function that does its jobs."""
     become_worker(info, whole_process=venue == "process")
     try:

@@ -89,9 +89,7 @@ class ProcessPool(Pool):
         advice = "Run with num_workers=0 to see the cause."
         if names.get(code) == "SIGKILL":
             advice = "If memory ran out, lower num_workers, prefetch_factor or batch_size."
-        raise RuntimeError(
-            f"DataLoader worker {worker} (pid {process.pid}) {fate} while {doing}. {advice}"
-        ) from None
+        raise RuntimeError(f"DataLoader worker {worker} (pid {process.pid}) {fate} while {doing}. {advice}") from None
 
 
 class _PipeClosed(Exception):
@@ -193,9 +191,7 @@ def _die_with_parent() -> None:
         threading.Thread(target=lambda: parent.join() or os._exit(0), daemon=True).start()
 
 
-def _pack(
-    reply: Reply, worker: int, lender: Lender, original_id: Callable[[type], int | None]
-) -> tuple[Any, ...]:
+def _pack(reply: Reply, worker: int, lender: Lender, original_id: Callable[[type], int | None]) -> tuple[Any, ...]:
     """Return the pickle (None if it is the last loan), the slots on loan, and the seconds that this took."""
     start, file = time.perf_counter(), io.BytesIO()
     loans: list[tuple[int, int]] = []

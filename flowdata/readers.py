@@ -213,9 +213,7 @@ class IndexReader(Reader):
             except self.recipe.skip_errors as error:
                 reply.skipped += (Skipped(key, f"{type(error).__name__}: {error}"),)
             except Exception as error:
-                error.add_note(
-                    f"DataLoader: raised by the sample at index {key!r} of {type(dataset).__name__}"
-                )
+                error.add_note(f"DataLoader: raised by the sample at index {key!r} of {type(dataset).__name__}")
                 raise
         if failure and not reply.skipped and not isinstance(failure, self.recipe.skip_errors):
             failure.add_note(f"DataLoader: raised while reading {job} of {type(dataset).__name__}")
@@ -288,9 +286,7 @@ class StreamReader(Reader):
             raise
         done = len(samples) < size
         own = copy.deepcopy(self.dataset.state_dict()) if self.has_state and not done else before["own"]
-        self.cursor = Cursor(
-            batches=before["batches"] + 1, items=before["items"] + len(samples), own=own, done=done
-        )
+        self.cursor = Cursor(batches=before["batches"] + 1, items=before["items"] + len(samples), own=own, done=done)
         reply.read = perf_counter() - start
         if samples and not (done and self.recipe.drop_last):
             self.collate(reply, collator, samples, job)

@@ -145,9 +145,7 @@ class WeightedRandomSampler(_Shuffler):
             )
         needed, positive = 1 if replacement else num_samples, np.count_nonzero(self.weights)
         if positive < needed:
-            raise ValueError(
-                f"WeightedRandomSampler: expected {needed} or more weights above 0, got {positive}"
-            )
+            raise ValueError(f"WeightedRandomSampler: expected {needed} or more weights above 0, got {positive}")
 
     def __len__(self) -> int:
         return self.num_samples
@@ -181,9 +179,7 @@ class DistributedSampler(_Shuffler):
         if rank is None or num_replicas is None:
             launched_rank, world = _find_rank()
             if rank is None and num_replicas not in (None, 1) and world == 1:
-                raise ValueError(
-                    f"DistributedSampler: no launcher says which of {num_replicas} this is. Pass rank=."
-                )
+                raise ValueError(f"DistributedSampler: no launcher says which of {num_replicas} this is. Pass rank=.")
             rank = launched_rank if rank is None else rank
             num_replicas = world if num_replicas is None else num_replicas
         if not 0 <= rank < num_replicas:
@@ -240,9 +236,7 @@ def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
 def check_count(owner: object, name: str, value: Any, least: int = 1) -> int:
     """Return the argument `name` as a Python int."""
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < least:
-        raise ValueError(
-            f"{type(owner).__name__}: expected {name} to be an integer of {least} or more, got {value!r}"
-        )
+        raise ValueError(f"{type(owner).__name__}: expected {name} to be an integer of {least} or more, got {value!r}")
     return int(value)
 
 

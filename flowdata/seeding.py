@@ -75,17 +75,14 @@ def draw_seed(generator: Any = None) -> int:
     if torch and isinstance(generator, torch.Generator):
         return int(torch.randint(1 << 53, (), generator=generator, device=generator.device))
     raise TypeError(
-        f"expected a generator of torch, NumPy or random, got {type(generator).__name__}. "
-        "For an integer, pass seed=."
+        f"expected a generator of torch, NumPy or random, got {type(generator).__name__}. For an integer, pass seed=."
     )
 
 
 def _memory_of(value: object, cls: type) -> memoryview:
     """Return the C fields that `cls` gives `value`, which must outlive the view."""
     header = object.__basicsize__
-    return memoryview((ctypes.c_char * (cls.__basicsize__ - header)).from_address(id(value) + header)).cast(
-        "B"
-    )
+    return memoryview((ctypes.c_char * (cls.__basicsize__ - header)).from_address(id(value) + header)).cast("B")
 
 
 def _find_spare_normal() -> slice:

@@ -52,9 +52,7 @@ def describe(dataset: Any, sampler: Any, batch_size: int | None, drop_last: bool
         "batch size": batch_size,
         "drop_last": bool(drop_last),
         # Not the rank: one rank's checkpoint serves them all.
-        "sampler": [
-            " ".join([type(each).__name__, *_settings(each, *_SAMPLER_SETTINGS)]) for each in samplers
-        ],
+        "sampler": [" ".join([type(each).__name__, *_settings(each, *_SAMPLER_SETTINGS)]) for each in samplers],
     }
 
 

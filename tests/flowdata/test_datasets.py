@@ -32,9 +32,7 @@ class BatchesOnly(TensorDataset):
 def nested_datasets(draw, depth=3):
     kind = draw(st.sampled_from(["table", "subset", "concat"] if depth else ["table"]))
     if kind == "table":
-        return table(
-            draw(st.integers(1, 6)), draw(st.integers(0, 99)), draw(st.sampled_from(["f4", "f4", "i2"]))
-        )
+        return table(draw(st.integers(1, 6)), draw(st.integers(0, 99)), draw(st.sampled_from(["f4", "f4", "i2"])))
     inner = draw(nested_datasets(depth - 1))
     if kind == "concat":
         return inner + draw(nested_datasets(depth - 1))

@@ -85,9 +85,7 @@ def test_lambdas_and_notebook_classes(method):
     [(lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"), (lambda: os._exit(3), "code 3")],
 )
 def test_a_dead_worker_is_reported_at_once_even_behind_a_slow_one(die, fate):
-    batches = iter(
-        DataLoader(Calls(8, lambda i: die() if i == 3 else time.sleep(60 * (i < 2))), 2, num_workers=2)
-    )
+    batches = iter(DataLoader(Calls(8, lambda i: die() if i == 3 else time.sleep(60 * (i < 2))), 2, num_workers=2))
     start = time.monotonic()
     with pytest.raises(RuntimeError, match=rf"worker 1 .*{fate} while loading indices \[2, 3\]"):
         next(batches)
@@ -126,9 +124,7 @@ def test_the_parents_end_leaves_nothing(method, ending):
         pids = set(map(int, parent.stdout.readline().split()))
         try:
             assert len(pids) == 2
-            assert not any(
-                "/dev/shm" in Path(f"/proc/{pid}/maps").read_text() for pid in pids if action == "wait"
-            )
+            assert not any("/dev/shm" in Path(f"/proc/{pid}/maps").read_text() for pid in pids if action == "wait")
             if ending == "ctrl-c":
                 os.killpg(parent.pid, signal.SIGINT)
             elif ending == "kill":
@@ -192,7 +188,4 @@ def test_a_scripts_class_may_use_a_global_that_cannot_be_pickled(tmp_path):
                 print(*DataLoader(range(2), 2, collate_fn=locked, **options))
         """)
     )
-    assert (
-        run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script)
-        == "[0, 1]\n"
-    )
+    assert run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script) == "[0, 1]\n"

@@ -91,9 +91,7 @@ ORDERS = {
 
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 def test_a_map_style_dataset_resumes_at_every_step(order):
-    check_every_step(
-        lambda: DataLoader(Noisy(10), num_workers=2, **order()), lambda: DataLoader(Noisy(10), **order())
-    )
+    check_every_step(lambda: DataLoader(Noisy(10), num_workers=2, **order()), lambda: DataLoader(Noisy(10), **order()))
 
 
 def test_it_resumes_in_a_new_process_with_other_workers():
@@ -168,9 +166,7 @@ def test_a_stream_resumes_at_every_step_with_other_workers(stream, size):
     check_every_step(lambda: DataLoader(stream(size), 3, **options), lambda: DataLoader(stream(size), 3))
 
 
-@pytest.mark.parametrize(
-    ("stream", "persistent"), [(Counting, False), (Rewinds, True), (StaysAtTheEnd, True)]
-)
+@pytest.mark.parametrize(("stream", "persistent"), [(Counting, False), (Rewinds, True), (StaysAtTheEnd, True)])
 def test_a_sharded_stream_resumes_at_every_step(stream, persistent):
     def make():
         return DataLoader(stream(7, shards=True), 2, num_workers=2, persistent_workers=persistent)

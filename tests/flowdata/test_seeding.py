@@ -48,9 +48,7 @@ def test_no_draw_repeats_across_epochs_seeds_or_a_repeated_index(options):
 
 def test_ranks_with_one_seed_draw_differently():
     dataset = Noisy(8)
-    loaders = [
-        DataLoader(dataset, 4, sampler=DistributedSampler(dataset, 2, rank), seed=0) for rank in (0, 1)
-    ]
+    loaders = [DataLoader(dataset, 4, sampler=DistributedSampler(dataset, 2, rank), seed=0) for rank in (0, 1)]
     assert np.intersect1d(*(next(iter(loader))[1] for loader in loaders)).size == 0
 
 
@@ -67,9 +65,7 @@ def test_the_main_process_streams_are_undisturbed():
         np.random.seed(1)
         dataset = Noisy(8)
         held = dataset.held["numpy"][0] = np.random.default_rng(1)
-        loader = DataLoader(
-            dataset, 2, sampler=Shuffles(8), seed=0, batch_transform=lambda _: random.random()
-        )
+        loader = DataLoader(dataset, 2, sampler=Shuffles(8), seed=0, batch_transform=lambda _: random.random())
         # Normal draws come in pairs, so every other step leaves one cached.
         return [(random.gauss(), np.random.randn(), held.random()) for _ in (loader if load else range(4))]
 

@@ -24,9 +24,7 @@ def test_shards_take_turns():
 
 
 def test_a_plain_stream_is_the_same_with_workers():
-    assert frozen(DataLoader(Counting(9), 2, seed=0, num_workers=2)) == frozen(
-        DataLoader(Counting(9), 2, seed=0)
-    )
+    assert frozen(DataLoader(Counting(9), 2, seed=0, num_workers=2)) == frozen(DataLoader(Counting(9), 2, seed=0))
 
 
 def test_only_one_worker_touches_a_plain_stream(tmp_path):

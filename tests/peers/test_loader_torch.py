@@ -141,9 +141,7 @@ def test_torchs_seed_and_generator_decide_the_order():
 
 
 def test_a_seed_gives_the_same_order_without_torch():
-    output = run_python(
-        "import flowdata; print([int(b[0]) for b in flowdata.DataLoader(range(20), 1, True, seed=3)])"
-    )
+    output = run_python("import flowdata; print([int(b[0]) for b in flowdata.DataLoader(range(20), 1, True, seed=3)])")
     assert json.loads(output) == [int(batch[0]) for batch in ours.DataLoader(range(20), 1, True, seed=3)]
 
 

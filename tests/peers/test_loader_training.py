@@ -35,12 +35,8 @@ def mnist(tmp_path):
     raw = tmp_path / "MNIST" / "raw"
     raw.mkdir(parents=True)
     for split in ("train", "t10k"):
-        (raw / f"{split}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4i", 2051, 200, 28, 28) + images.tobytes()
-        )
-        (raw / f"{split}-labels-idx1-ubyte").write_bytes(
-            struct.pack(">2i", 2049, 200) + bytes(labels.tolist())
-        )
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 200, 28, 28) + images.tobytes())
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 200) + bytes(labels.tolist()))
     return datasets.MNIST(tmp_path, transform=TO_FLOAT)
 
 
@@ -122,9 +118,7 @@ def test_albumentations_repeats_for_any_workers():
     image = np.dstack([stripes(1)[0][0]] * 3)
     dataset = Calls(12, lambda _: augment(image=image)["image"])
     check_repeats(dataset)
-    assert (
-        len({sample.tobytes() for batch in DataLoader(dataset, 3, num_workers=2) for sample in batch}) == 12
-    )
+    assert len({sample.tobytes() for batch in DataLoader(dataset, 3, num_workers=2) for sample in batch}) == 12
 
 
 def test_a_torchvision_split_takes_its_own_transform(folder):
