@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from flowcore.dtypes import DType, Shape
 from flowcore.symbolic.index import Axis, Guard, Index, Position, bounds, combine, row_major
@@ -55,13 +54,14 @@ class Buffer:
 Layouts = dict[Buffer, Layout]
 
 
-class Element(NamedTuple):
+@dataclass(frozen=True)
+class Element:
     """One element of a buffer. A load from outside the buffer gives an arbitrary value, and no fault."""
 
     buffer: Buffer
     at: Position
 
-    @property
+    @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*[index.axes for index in self.at])
 

@@ -24,8 +24,7 @@ class CpuBackend:
         self.target = target
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
-        scheduled = [pair for kernel in kernels for pair in schedule(kernel, layouts, self.target)]
-        return [loops.emit(kernel, chosen, layouts) for kernel, chosen in scheduled]
+        return [loops.emit(*pair, layouts) for pair in schedule(kernels, layouts, self.target)]
 
     def load(self, plan: Plan) -> Launch:
         return _LoadedPlan(plan, self.target)

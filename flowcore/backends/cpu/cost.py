@@ -7,22 +7,29 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
 from flowcore.dtypes import Shape, float32
-from flowcore.symbolic.index import Axis, Index, row_major
+from flowcore.symbolic.index import Axis, Index, Position, row_major
 from flowcore.symbolic.scalar import Scalar
 
 PER_CYCLE = 2
 """Vector operations, or loads, that a core starts in each cycle."""
 LATENCY = 4
 """Cycles before an accumulator can be used again."""
+VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
+"""Cycles that a load of new data costs in the caches, on average, beyond its turn in the core."""
 MAX_UNROLL = 7
 MAX_TILE_INSTRUCTIONS = 600
 LANE = "lane"
+
+Tile = dict[Axis, int]
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Schedule:
 
     lane_axis: Axis | None
     lanes: int
-    tile: Mapping[Axis, int] = field(default_factory=dict)
+    tile: Tile = field(default_factory=dict)
     cycles: float = 0
     repacks: Layouts = field(default_factory=dict)
     """The layouts into which operands are first copied."""
@@ -52,33 +59,124 @@ class Schedule:
             return Layout.dense(element.buffer.shape)
         return _blocked(element.buffer.shape, element.at.index(Index.of(self.lane_axis)), self.lanes)
 
-    def is_scattered(self, element: Element, layout: Layout) -> bool:
-        if (axis := self.lane_axis) is None or axis not in element.axes:
-            return False
-        lane = Axis(LANE, min(self.lanes, axis.size))
-        vector = Index.of(Axis("block", self.vectors(axis))) * self.lanes + Index.of(lane)
-        return layout.offset(element.substitute({axis: vector}).at).stride(lane) not in (0, 1)
 
-
-def choose(kernel: Kernel, layouts: Layouts, target: Target) -> Schedule:
-    lanes = vector_lanes(kernel, target)
+def options(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) -> list[Schedule]:
+    """The best schedule for each choice of vector axis. A buffer with no layout is taken to get the best."""
     axes = [*kernel.axes[::-1], *(kernel.fold.axes[::-1] if kernel.fold else ())]
     if kernel.is_contraction:
         # Not an axis that a window slides along: whatever came next would find its result hard to read.
         indices = [index for element in loads(kernel.step) for index in element.at]
-        axes = [axis for axis in axes if Index.of(axis) in indices and not _slides(axis, indices)]
-    options = [*[Schedule(axis, lanes) for axis in axes], Schedule(None, 1)]
-    return min((_estimate(kernel, option, layouts, target) for option in options), key=lambda s: s.cycles)
+        sliding = {axis for index in indices if len(index.axes) > 1 for axis in index.terms}
+        axes = [axis for axis in axes if Index.of(axis) in indices and axis not in sliding]
+    values = [*kernel.step, *[value for _, value in kernel.stores]]
+    floats = [value.dtype for value in values if value.dtype.kind == "f"] or [float32]
+    lanes = target.vector_bytes // min(dtype.itemsize for dtype in floats)
+    schedules = [*[Schedule(axis, lanes) for axis in axes], Schedule(None, 1)]
+    return [_Estimate(kernel, schedule, layouts).best(target) for schedule in schedules]
 
 
-def vector_lanes(kernel: Kernel, target: Target) -> int:
-    floats = [scalar.dtype for scalar in kernel.step if scalar.dtype.kind == "f"]
-    floats += [element.buffer.dtype for element, _ in kernel.stores if element.buffer.dtype.kind == "f"]
-    return target.vector_bytes // min(dtype.itemsize for dtype in floats or [float32])
+class _Access(NamedTuple):
+    """How a schedule reaches an element. If its lanes are scattered, `row` may be an axis that is contiguous."""
+
+    element: Element
+    scattered: bool
+    row: Axis | None
 
 
-def _slides(axis: Axis, indices: list[Index]) -> bool:
-    return any(axis in index.terms and len(index.axes) > 1 for index in indices)
+class _Estimate:
+    def __init__(self, kernel: Kernel, schedule: Schedule, layouts: Mapping[Buffer, Layout]) -> None:
+        self.kernel, self.schedule = kernel, schedule
+        self.repacks: Layouts = {}
+        for element in loads(kernel.step) if kernel.is_contraction else ():
+            if self._access(element, layouts).scattered and not self._access(element, {}).scattered:
+                self.repacks[element.buffer] = schedule.layout_for(element)
+        layouts = ChainMap(self.repacks, layouts)  # type: ignore[arg-type]
+        self.operands = [self._access(element, layouts) for element in loads(kernel.step)]
+        self.ends = [self._access(e, layouts) for e in [*loads(kernel.body), *[e for e, _ in kernel.stores]]]
+        self.results = math.prod(map(schedule.vectors, kernel.axes))
+        self.step, self.body = _operations(kernel.step), _operations(kernel.body)
+        inner = kernel.fold.axes[-1:] if kernel.fold else ()
+        self.unrolled = {axis: axis.size for axis in inner if axis != schedule.lane_axis and axis.size <= MAX_UNROLL}
+
+    def best(self, target: Target) -> Schedule:
+        tiles = self._fold_tiles(target) if self.kernel.fold else self._map_tiles()
+        cycles, tile = min(((self._ends(tile) + self._fold(tile), tile) for tile in tiles), key=lambda pair: pair[0])
+        cycles += sum(buffer.size for buffer in self.repacks) / PER_CYCLE
+        return replace(self.schedule, tile=tile | self.unrolled, cycles=cycles, repacks=self.repacks)
+
+    def _access(self, element: Element, layouts: Mapping[Buffer, Layout]) -> _Access:
+        axis = self.schedule.lane_axis
+        if axis is None or axis not in element.axes:
+            return _Access(element, False, None)
+        layout = layouts.get(element.buffer) or self.schedule.layout_for(element)
+        return _Access(element, *_scatter(element.at, layout, axis, self.schedule.lanes))
+
+    def _ends(self, tile: Tile) -> float:
+        """Cycles outside the fold. Scattered lanes come one by one, or a row of the tile at a time."""
+        lanes, operations = self.schedule.lanes, float(self.body)
+        for _, scattered, row in self.ends:
+            operations += 1 if not scattered else 3 + lanes / tile[row] if row in tile else 2 * lanes
+        if self.kernel.fold and self.schedule.lane_axis in self.kernel.fold.axes:
+            operations += 4 * math.log2(lanes)
+        return self.results * operations / PER_CYCLE
+
+    def _fold(self, tile: Tile) -> float:
+        if self.kernel.fold is None:
+            return 0
+        vectors, cycles = self.schedule.vectors, 0.0
+        for pieces in itertools.product(*[_pieces(vectors(axis), size) for axis, size in tile.items()]):
+            sizes = dict(zip(tile, (size for size, _ in pieces), strict=True))
+            cycles += self._pass(sizes) * math.prod(repeats for _, repeats in pieces)
+        return cycles * self.results / math.prod(map(vectors, tile)) * math.prod(map(vectors, self.kernel.fold.axes))
+
+    def _pass(self, tile: Tile) -> float:
+        """Cycles of one step of the fold, for a whole tile."""
+        reads = traffic = 0.0
+        for element, scattered, _ in self.operands:
+            count = math.prod(size for axis, size in tile.items() if axis in element.axes)
+            reads += count * (2 * self.schedule.lanes if scattered else 1)
+            # Along a sliding window, the tile reads much of what it read in the step before.
+            slides = any(index.axes & tile.keys() and index.axes & self.unrolled.keys() for index in element.at)
+            each = VECTOR_TRAFFIC if self.schedule.lane_axis in element.axes else BROADCAST_TRAFFIC
+            traffic += count * each / (2 if slides else 1)
+        return max(self.step * math.prod(tile.values()) / PER_CYCLE, reads / PER_CYCLE, LATENCY) + traffic
+
+    def _fold_tiles(self, target: Target) -> Iterator[Tile]:
+        """Every tile of one or two axes whose accumulators and operands fit in the registers."""
+        most = min(target.registers - 2, MAX_TILE_INSTRUCTIONS // (self.step + self.body))
+        if not self.kernel.is_contraction:
+            most = min(most, PER_CYCLE * LATENCY)
+        sizes = {axis: range(2, min(self.schedule.vectors(axis), most) + 1) for axis in self.kernel.axes[::-1]}
+        yield {}
+        yield from ({axis: size} for axis in sizes for size in sizes[axis])
+        for a, b in itertools.combinations(sizes, 2):
+            for m, n in itertools.product(sizes[a], sizes[b]):
+                if m * n <= most and m * n + min(m, n) < target.registers:
+                    yield {a: m, b: n}
+
+    def _map_tiles(self) -> Iterator[Tile]:
+        """Unrolling the innermost axis by its small divisors takes the divisions out of the loop."""
+        divisions = [d for element in self.kernel.elements for index in element.at for d in index.divisions]
+        for axis in self.kernel.axes[-1:]:
+            size = math.lcm(*[division.by for division in divisions if axis in division.of.axes])
+            if axis != self.schedule.lane_axis and 1 < size <= min(4, axis.size):
+                yield {axis: size}
+        yield {}
+        if self.body * self.schedule.lanes <= MAX_TILE_INSTRUCTIONS:
+            yield from ({row: min(row.size, self.schedule.lanes)} for _, _, row in self.ends if row)
+
+
+@lru_cache(4096)
+def _scatter(at: Position, layout: Layout, axis: Axis, lanes: int) -> tuple[bool, Axis | None]:
+    lane, block = Axis(LANE, min(lanes, axis.size)), Axis("block", -(-axis.size // lanes))
+    vector = Index.of(block) * lanes + Index.of(lane)
+    offset = layout.offset(tuple(index.substitute({axis: vector}) for index in at))
+    if offset.stride(lane) in (0, 1):
+        return False, None
+    rows = [other for other in sorted(offset.axes - {lane, block}) if offset.stride(other) == 1]
+    if layout.lane_dim is not None:
+        rows += [other for other in at[layout.lane_dim].axes - {axis} if at[layout.lane_dim] == Index.of(other)]
+    return True, rows[0] if rows else None
 
 
 def _blocked(shape: Shape, dim: int, lanes: int) -> Layout:
@@ -91,51 +189,6 @@ def _blocked(shape: Shape, dim: int, lanes: int) -> Layout:
     return Layout(shape, tuple(strides), dim, lanes)
 
 
-def _estimate(kernel: Kernel, schedule: Schedule, layouts: Layouts, target: Target) -> Schedule:
-    repacks: dict[Buffer, Layout] = {}
-
-    def accesses(element: Element) -> float:
-        layout = repacks.get(element.buffer) or layouts.get(element.buffer) or schedule.layout_for(element)
-        return 2 * schedule.lanes if schedule.is_scattered(element, layout) else 1
-
-    ends = [*loads(kernel.body), *[element for element, _ in kernel.stores]]
-    results = math.prod(map(schedule.vectors, kernel.axes))
-    if kernel.fold is None:
-        cycles = results * (sum(map(accesses, ends)) + _operations(kernel.body)) / PER_CYCLE
-        return Schedule(schedule.lane_axis, schedule.lanes, _map_tile(kernel, schedule), cycles)
-
-    cycles = results * (sum(map(accesses, ends)) + _operations(kernel.body)) / PER_CYCLE
-    if schedule.lane_axis in kernel.fold.axes:
-        cycles += results * 2 * math.log2(schedule.lanes)
-    for element in loads(kernel.step) if kernel.is_contraction else ():
-        packed = schedule.layout_for(element)
-        if accesses(element) > 1 and not schedule.is_scattered(element, packed):
-            repacks[element.buffer] = packed
-            cycles += element.buffer.size
-
-    operands = [(element.axes, accesses(element)) for element in loads(kernel.step)]
-    steps = math.prod(map(schedule.vectors, kernel.fold.axes))
-    operations = _operations(kernel.step)
-
-    def fold_cycles(tile: dict[Axis, int]) -> float:
-        untiled = results / math.prod(map(schedule.vectors, tile))
-        cycles = 0.0
-        for pieces in itertools.product(*[_pieces(schedule.vectors(axis), size) for axis, size in tile.items()]):
-            sizes = dict(zip(tile, (size for size, _ in pieces), strict=True))
-            memory = sum(cost * math.prod(sizes[a] for a in sizes if a in axes) for axes, cost in operands)
-            arithmetic = operations * math.prod(sizes.values())
-            each = max(arithmetic / PER_CYCLE, memory / PER_CYCLE, LATENCY) + memory / 8
-            cycles += each * math.prod(repeats for _, repeats in pieces)
-        return cycles * untiled * steps
-
-    tile = min(_fold_tiles(kernel, schedule, target), key=fold_cycles)
-    cycles += fold_cycles(tile)
-    innermost = kernel.fold.axes[-1:]
-    if innermost and innermost[0] != schedule.lane_axis and innermost[0].size <= MAX_UNROLL:
-        tile[innermost[0]] = innermost[0].size
-    return Schedule(schedule.lane_axis, schedule.lanes, tile, cycles, repacks)
-
-
 def _operations(scalars: list[Scalar]) -> int:
     return sum(12 if scalar.instruction in ("exp", "log") else 1 for scalar in scalars if scalar.arguments)
 
@@ -143,26 +196,3 @@ def _operations(scalars: list[Scalar]) -> int:
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:
     """(size, repeats) of the tiles that cover `count`."""
     return [(size, count // size), *([(count % size, 1)] if count % size else [])]
-
-
-def _fold_tiles(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[dict[Axis, int]]:
-    """Every tile of one or two axes whose accumulators and operands fit in the registers."""
-    most = min(target.registers - 2, MAX_TILE_INSTRUCTIONS // _operations([*kernel.step, *kernel.body]))
-    if not kernel.is_contraction:
-        most = min(most, PER_CYCLE * LATENCY)
-    sizes = {axis: range(2, min(schedule.vectors(axis), most) + 1) for axis in kernel.axes[::-1]}
-    yield {}
-    yield from ({axis: size} for axis in sizes for size in sizes[axis])
-    for a, b in itertools.combinations(sizes, 2):
-        for m, n in itertools.product(sizes[a], sizes[b]):
-            if m * n <= most and m * n + min(m, n) < target.registers:
-                yield {a: m, b: n}
-
-
-def _map_tile(kernel: Kernel, schedule: Schedule) -> dict[Axis, int]:
-    """Unroll the innermost axis by its small divisors, which takes the divisions out of the loop."""
-    if not kernel.axes or (axis := kernel.axes[-1]) == schedule.lane_axis:
-        return {}
-    divisions = [d for element in kernel.elements for index in element.at for d in index.divisions]
-    size = math.lcm(*[division.by for division in divisions if axis in division.of.axes])
-    return {axis: size} if 1 < size <= min(4, axis.size) else {}

@@ -55,9 +55,9 @@ def literal(value: Number, dtype: DType) -> str:
     return f"splat ({register_type(dtype)} {text})"
 
 
-def shuffle(asm: Assembler, vector: str, type_: str, lanes: range | list[int]) -> str:
+def shuffle(asm: Assembler, vector: str, type_: str, lanes: range | list[int], second: str = "poison") -> str:
     mask = ", ".join(f"i32 {lane}" for lane in lanes)
-    return asm.value(f"shufflevector {type_} {vector}, {type_} poison, <{len(lanes)} x i32> <{mask}>")
+    return asm.value(f"shufflevector {type_} {vector}, {type_} {second}, <{len(lanes)} x i32> <{mask}>")
 
 
 def compute(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) -> str:

@@ -15,6 +15,7 @@ from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.cost import LANE, Schedule
 from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
 from flowcore.backends.cpu.point import ZEROS, Point
+from flowcore.backends.cpu.rows import Places, Rows
 from flowcore.compiler.kernel import Kernel, Layouts, total
 from flowcore.compiler.plan import Code
 from flowcore.dtypes import bool_
@@ -36,8 +37,9 @@ class _Nest(NamedTuple):
     values: Mapping[Axis, Index]
     tile: Mapping[Axis, Axis]
 
-    def points(self, axes: Sequence[Axis]) -> list[dict[Axis, Index]]:
-        places = [self.tile[axis] for axis in axes]
+    def points(self, axes: Sequence[Axis]) -> list[Places]:
+        """The shorter side of the tile runs fastest, so that its operands are the ones kept in registers."""
+        places = sorted((self.tile[axis] for axis in axes), key=lambda place: -place.size)
         choices = itertools.product(*[map(Index.of, range(place.size)) for place in places])
         return [dict(zip(places, choice, strict=True)) for choice in choices]
 
@@ -97,14 +99,30 @@ class _Emitter:
             return
         points = nest.points(self.kernel.axes)
         totals = self._fold(nest, points) if self.kernel.fold else [""] * len(points)
-        lane = self.lane if self.schedule.lane_axis in self.kernel.axes else Axis(LANE, 1)
-        for places, result in zip(points, totals, strict=True):
-            point = self._point(nest, places, lane)
-            registers = point.evaluate(self.kernel.body, _totals(self.kernel.body, result))
-            for element, value in self.kernel.stores:
-                point.store(element, registers[value])
+        self._finish(nest, points, totals)
 
-    def _fold(self, nest: _Nest, points: list[dict[Axis, Index]]) -> list[str]:
+    def _finish(self, nest: _Nest, points: list[Places], totals: list[str]) -> None:
+        """Compute and store the tile's results."""
+        kernel = self.kernel
+        lane = self.lane if self.schedule.lane_axis in kernel.axes else Axis(LANE, 1)
+        tile = self._point(nest, {}, lane)
+        given = [_totals(kernel.body, result) for result in totals]
+        for load in (scalar for scalar in kernel.body if scalar.instruction == "load"):
+            if rows := Rows.find(tile, points, load.detail):
+                for number, vector in rows.load().items():
+                    given[number][load] = vector
+        by_rows = {element: Rows.find(tile, points, element) for element, _ in kernel.stores}
+        for number, places in enumerate(points):
+            point = self._point(nest, places, lane)
+            given[number] = point.evaluate(kernel.body, given[number])
+            for element, value in kernel.stores:
+                if not by_rows[element]:
+                    point.store(element, given[number][value])
+        for element, value in kernel.stores:
+            if rows := by_rows[element]:
+                rows.store([registers[value] for registers in given])
+
+    def _fold(self, nest: _Nest, points: list[Places]) -> list[str]:
         fold, asm = self.kernel.fold, self.asm
         assert fold is not None
         type_ = vector_type(fold.start.dtype, self.lane.size)
@@ -120,7 +138,7 @@ class _Emitter:
         axes: Sequence[Axis],
         nest: _Nest,
         guards: list[Guard],
-        tile: list[tuple[dict[Axis, Index], str]],
+        tile: list[tuple[Places, str]],
     ) -> None:
         # A guard that is the same across the tile skips all the loops inside it.
         varying = {self.lane, *nest.tile.values()}
@@ -134,7 +152,7 @@ class _Emitter:
             for inner in self._loop(axes[0], nest):
                 self._fold_loops(axes[1:], inner, guards, tile)
 
-    def _steps(self, nest: _Nest, guards: list[Guard], tile: list[tuple[dict[Axis, Index], str]]) -> None:
+    def _steps(self, nest: _Nest, guards: list[Guard], tile: list[tuple[Places, str]]) -> None:
         fold, asm = self.kernel.fold, self.asm
         assert fold is not None
         type_ = vector_type(fold.start.dtype, self.lane.size)

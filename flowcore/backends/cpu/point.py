@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 
 from flowcore.backends.cpu import instructions, polynomials
 from flowcore.backends.cpu.assembler import Assembler
@@ -35,7 +35,7 @@ class Point:
             values,
             lane,
         )
-        self.width = lane.size
+        self.width, self.lanes = lane.size, _each_lane(lane)
 
     def evaluate(self, scalars: Sequence[Scalar], given: Mapping[Scalar, str]) -> dict[Scalar, str]:
         """Return the register of each of `scalars`, which are in order. Those `given` have one already."""
@@ -51,7 +51,7 @@ class Point:
     def mask(self, guards: Sequence[Guard]) -> str:
         """The lanes in which the guards, already in terms of counters, all hold."""
         return self._gather(
-            "i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in self._lanes()]
+            "i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in self.lanes]
         )
 
     def condition(self, guards: Sequence[Guard]) -> str:
@@ -73,13 +73,13 @@ class Point:
         # A blocked layout has room for the lanes past the end of its last block.
         has_room = layout.lane_dim is not None and self.lane in element.at[layout.lane_dim].terms
         if offset.stride(self.lane) == 1 and (not element.bounds or (has_room and layout.lanes == self.width)):
-            address = self._address(element.buffer, offset.substitute(self._lanes()[0]))
+            address = self.address(element.buffer, offset.substitute(self.lanes[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return
-        for number, lane in enumerate(self._lanes()):
+        for number, lane in enumerate(self.lanes):
             if not element.substitute(lane).bounds:
                 value = self.asm.value(f"extractelement {vector} {register}, i32 {number}")
-                self.asm.do(f"store {type_} {value}, ptr {self._address(element.buffer, offset.substitute(lane))}")
+                self.asm.do(f"store {type_} {value}, ptr {self.address(element.buffer, offset.substitute(lane))}")
 
     def _emit(self, scalar: Scalar, arguments: list[str]) -> str:
         match scalar.instruction:
@@ -115,12 +115,12 @@ class Point:
 
         def read(what: str, lane: Mapping[Axis, Index]) -> str:
             inside = self.condition([guard.substitute(lane) for guard in guards])
-            address = self._address(buffer, offset.substitute(lane))
+            address = self.address(buffer, offset.substitute(lane))
             if inside != "true":
                 address = self.asm.value(f"select i1 {inside}, ptr {address}, ptr @zeros")
             return self.asm.value(f"load {what}, ptr {address}, align {buffer.dtype.itemsize}")
 
-        vector, lanes = f"<{self.width} x {type_}>", self._lanes()
+        vector, lanes = f"<{self.width} x {type_}>", self.lanes
         stride = None if any(self.lane in guard.value.axes for guard in guards) else offset.stride(self.lane)
         if stride == 1:
             register = read(vector, lanes[0])
@@ -131,13 +131,10 @@ class Point:
         return register
 
     def _counting(self, index: Index, dtype: DType) -> str:
-        vector = self._gather("i64", [self._index(index.substitute(lane)) for lane in self._lanes()])
+        vector = self._gather("i64", [self._index(index.substitute(lane)) for lane in self.lanes])
         if dtype.itemsize == 8:
             return vector
         return self.asm.value(f"trunc <{self.width} x i64> {vector} to {vector_type(dtype, self.width)}")
-
-    def _lanes(self) -> list[dict[Axis, Index]]:
-        return [{self.lane: Index.of(number)} for number in range(self.width)]
 
     def _gather(self, type_: str, scalars: list[str]) -> str:
         """A vector of one scalar for each lane, or of one for all."""
@@ -147,7 +144,7 @@ class Point:
             register = self.asm.value(f"insertelement {vector} {register}, {type_} {scalar}, i32 {number}")
         return instructions.shuffle(self.asm, register, vector, [0] * self.width) if uniform else register
 
-    def _address(self, buffer: Buffer, offset: Index) -> str:
+    def address(self, buffer: Buffer, offset: Index) -> str:
         """The constant is added last, so that the points of a tile share one base register."""
         address = self.parameters[buffer]
         for part in (self._index(Index(offset.terms)), str(offset.constant)):
@@ -168,3 +165,8 @@ class Point:
         if index.constant or not parts:
             parts.append(str(index.constant))
         return reduce(lambda a, b: self.asm.value(f"add nsw i64 {a}, {b}"), parts)
+
+
+@cache
+def _each_lane(lane: Axis) -> list[dict[Axis, Index]]:
+    return [{lane: Index.of(number)} for number in range(lane.size)]

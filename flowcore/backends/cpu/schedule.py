@@ -1,10 +1,11 @@
 """Fits kernels to the CPU, in running order: each takes its inputs as they lie, and lays out its results."""
 
 import math
-from collections.abc import Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from flowcore.backends.cpu.cost import Schedule, choose
+from flowcore.backends.cpu.cost import Schedule, options
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
 from flowcore.compiler.split import split_fold
@@ -16,46 +17,70 @@ PART_BYTES = 128 * 1024
 MIN_PART_LENGTH = 256
 
 
-def schedule(kernel: Kernel, layouts: Layouts, target: Target) -> Iterator[tuple[Kernel, Schedule]]:
-    """Yield the kernels that do `kernel`'s work, and add the layouts of the buffers that they write."""
-    if kernel.fold is None:
-        kernel = _flatten(kernel, layouts)
-    chosen = choose(kernel, layouts, target)
-    for buffer, layout in chosen.repacks.items():
-        packed = Buffer(buffer.shape, buffer.dtype)
-        layouts[packed] = layout
-        yield from schedule(_copy(f"{kernel.name}_pack", buffer, packed), layouts, target)
-        kernel = _reading(kernel, buffer, packed)
-
-    rest = None
-    if kernel.fold and (chunk := _chunk(kernel, chosen)):
-        outer = kernel.fold.axes[0]
-        kernel, rest = split_fold(kernel, chunk)
-        within = Axis(outer.name, chunk)
-        tile = {axis: size for axis, size in chosen.tile.items() if axis != outer}
-        chosen = replace(chosen, lane_axis=within if chosen.lane_axis == outer else chosen.lane_axis, tile=tile)
-    for element, _ in kernel.stores:
-        layouts.setdefault(element.buffer, chosen.layout_for(element))
-    yield kernel, chosen
-    if rest:
-        yield from schedule(rest, layouts, target)
+def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> list[tuple[Kernel, Schedule]]:
+    """Return the kernels that do the work of `kernels`, and add the layouts of the buffers that they write."""
+    scheduler = _Scheduler(kernels, layouts, target)
+    return [pair for kernel in kernels for pair in scheduler.fit(kernel)]
 
 
-def _flatten(kernel: Kernel, layouts: Layouts) -> Kernel:
-    """Merge the innermost axes for as long as every access steps evenly through them."""
+class _Scheduler:
+    def __init__(self, kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> None:
+        self.layouts, self.target = layouts, target
+        self.packed: dict[tuple[Buffer, Layout], Buffer] = {}
+        self.maps_reading: dict[Buffer, list[Kernel]] = defaultdict(list)
+        for kernel in kernels:
+            for buffer in dict.fromkeys(element.buffer for element in loads(kernel.body) if not kernel.fold):
+                self.maps_reading[buffer].append(kernel)
 
-    def layout(element: Element) -> Layout:
-        return layouts.get(element.buffer) or Layout.dense(element.buffer.shape)
+    def fit(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
+        kernel = _flatten(kernel, self.layouts)
+        choices = options(kernel, self.layouts, self.target)
+        chosen = min(choices, key=lambda choice: choice.cycles + self._aftermath(kernel, choice))
+        for buffer, layout in chosen.repacks.items():
+            if (buffer, layout) not in self.packed:
+                packed = self.packed[buffer, layout] = Buffer(buffer.shape, buffer.dtype)
+                self.layouts[packed] = layout
+                yield from self.fit(_copy(f"{kernel.name}_pack", buffer, packed))
+            kernel = _reading(kernel, buffer, self.packed[buffer, layout])
 
-    if any(layout(element).lane_dim is not None for element in kernel.elements):
-        return kernel
-    if any(scalar.instruction in ("index", "inside") for scalar in kernel.body):
+        rest = None
+        if kernel.fold and (chunk := _chunk(kernel, chosen)):
+            outer = kernel.fold.axes[0]
+            kernel, rest = split_fold(kernel, chunk)
+            lane_axis = Axis(outer.name, chunk) if chosen.lane_axis == outer else chosen.lane_axis
+            chosen = replace(chosen, lane_axis=lane_axis, tile={a: n for a, n in chosen.tile.items() if a != outer})
+        self.layouts |= self._new_layouts(kernel, chosen)
+        yield kernel, chosen
+        if rest:
+            yield from self.fit(rest)
+
+    def _new_layouts(self, kernel: Kernel, chosen: Schedule) -> Layouts:
+        return {e.buffer: chosen.layout_for(e) for e, _ in kernel.stores if e.buffer not in self.layouts}
+
+    def _aftermath(self, kernel: Kernel, choice: Schedule) -> float:
+        """The cycles of the maps that read a contraction's result, if it is laid out this way."""
+        if not kernel.is_contraction:
+            return 0
+        new = self._new_layouts(kernel, choice)
+        layouts = ChainMap(new, self.layouts)
+        readers = [reader for buffer in new for reader in self.maps_reading[buffer]]
+        return sum(min(o.cycles for o in options(_flatten(r, layouts), layouts, self.target)) for r in readers)
+
+
+def _flatten(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Kernel:
+    """Merge the innermost axes of a map for as long as every access steps evenly through them."""
+
+    def is_even(element: Element) -> bool:
+        layout = layouts.get(element.buffer) or Layout.dense(element.buffer.shape)
+        return layout.offset(element.substitute(pieces).at).stride(flat) is not None
+
+    if kernel.fold or any(scalar.instruction in ("index", "inside") for scalar in kernel.body):
         return kernel
     for first in range(len(kernel.axes) - 1):
         inner = kernel.axes[first:]
         flat = Axis("flat", math.prod(axis.size for axis in inner))
         pieces = dict(zip(inner, unravel(Index.of(flat), [axis.size for axis in inner]), strict=True))
-        if all(layout(e).offset(e.substitute(pieces).at).stride(flat) in (0, 1) for e in kernel.elements):
+        if all(map(is_even, kernel.elements)):
             return replace(kernel.substitute(pieces), axes=(*kernel.axes[:first], flat))
     return kernel
 
