@@ -4,9 +4,13 @@ Name the cases to run only those. The dataset comes from `FLOW_DATA`, and is dow
 """
 
 import argparse
+import gzip
 import importlib
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -101,11 +105,18 @@ def eager() -> None:
 
 
 def loader(library: str, train: bool, workers: int = 0) -> Any:
-    import flowvision
+    from flowvision import datasets, transforms
 
-    root = flowvision.datasets.FashionMNIST(train=train, download=True).root
-    vision = importlib.import_module({"flowdata": "flowvision", "torch.utils.data": "torchvision"}[library])
-    dataset = vision.datasets.FashionMNIST(root, train, vision.transforms.ToTensor())
+    dataset: Any = datasets.FashionMNIST(train=train, transform=transforms.ToTensor(), download=True)
+    if library != "flowdata":
+        import torchvision
+
+        # torchvision reads only unpacked files.
+        with tempfile.TemporaryDirectory() as root:
+            copy = shutil.copytree(dataset.raw_folder, Path(root, "FashionMNIST", "raw"))
+            for packed in copy.glob("*.gz"):
+                packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+            dataset = torchvision.datasets.FashionMNIST(root, train, torchvision.transforms.ToTensor())
     options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
     return importlib.import_module(library).DataLoader(dataset, 256, shuffle=train, **options)
 

@@ -21,13 +21,14 @@ float64: DType = np.dtype("float64")
 
 SUPPORTED = (bool_, uint8, int8, int16, int32, int64, float32, float64)
 OF_NUMBER: dict[type, DType] = {bool: bool_, int: int64, float: float32}
+_SUPPORTED_SET = frozenset(SUPPORTED)
 _CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
 def checked(dtype: Any) -> DType:
     """Return `dtype` as one of ours."""
     result: DType = np.dtype(dtype)
-    if result not in SUPPORTED:
+    if result not in _SUPPORTED_SET:
         names = ", ".join(map(str, SUPPORTED))
         raise TypeError(f"a tensor cannot hold {result}: convert the data to one of {names}")
     return result

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from flowcore import dtypes
 from flowcore.dtypes import Shape
 from flowcore.ops import products, views
-from flowcore.runtime import trace
+from flowcore.runtime.trace import Lazy
 from flowcore.tensors.arithmetic import check_same_floats
 from flowcore.tensors.creation import arange, as_tensor
 from flowcore.tensors.fusion import fused
@@ -113,11 +113,7 @@ def nll_loss(input: Tensor, target: Tensor, *, ignore_index: int = -100, reducti
     dim = _class_dimension(input, target)
     classes, labels = input.shape[dim], target.long()
     counted = labels != ignore_index
-    _refuse(
-        counted & ((labels < 0) | (labels >= classes)),
-        labels,
-        f"label {{}} is not one of the {classes} classes",
-    )
+    _check_labels(labels.where(counted, 0), classes)
     numbers = arange(classes, device=input.device).reshape(classes, *[1] * (input.ndim - dim - 1))
     chosen = (numbers == labels.unsqueeze(dim)) & counted.unsqueeze(dim)
     losses = -input.where(chosen, 0).sum(dim)
@@ -156,8 +152,10 @@ def _reduce(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
     return losses.sum() / count if reduction == "mean" else losses.sum()
 
 
-def _refuse(bad: Tensor, values: Tensor, message: str) -> None:
-    """Make the plan being traced fail, with one of the bad values in `message`, if there are any."""
-    failed, culprit = bad.any(), values.where(bad, dtypes.lowest(values.dtype)).flatten()
-    if culprit.numel():
-        trace.require(failed._read(), culprit.amax()._read(), message)
+def _check_labels(labels: Tensor, classes: int) -> None:
+    """Make the plan being traced fail if a label is out of range."""
+    if labels.numel():
+        highest = labels.amax()
+        culprit = highest.where(highest >= classes, labels.amin().minimum(0))._read()
+        assert isinstance(culprit, Lazy)
+        culprit.trace.check(culprit, f"label {{}} is not one of the {classes} classes")

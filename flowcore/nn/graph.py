@@ -18,6 +18,7 @@ from flowcore.nn.recording import Recording
 from flowcore.nn.watch import Watch
 from flowcore.optim.optimizer import Optimizer
 from flowcore.runtime.array import Array, HostArray
+from flowcore.runtime.dispatch import move
 from flowcore.runtime.trace import Lazy, Trace, state, tracing
 from flowcore.tensors import autograd
 from flowcore.tensors.creation import is_array
@@ -71,16 +72,17 @@ class Graph:
         stage = _BUILD
         try:
             leaves, structure = trees.flatten({**dict(enumerate(args)), **kwargs})
-            inputs = self._arrays(leaves, structure)
+            self._check_leaves("input", leaves, structure)
+            inputs = [_array(leaf) for leaf in leaves if leaf is not None]
             settings = [optimizer._refresh() for optimizer in self._optimizers]
-            key = (structure, [array and array.spec for array in inputs], autograd.mode.recording, settings)
+            key = (structure, [*map(type, leaves)], [array.spec for array in inputs], autograd.mode.recording, settings)
             recording = self._find(key)
             if recording is None:
-                traced = self._trace(inputs, structure, len(args))
+                traced = self._trace(leaves, structure, len(args))
                 stage = _COMPILE
                 recording = self._compile(key, *traced)
             stage = _RUN
-            return recording.run([array for array in inputs if array])
+            return recording.run(inputs)
         except Exception as error:
             print(f"[ERROR]{self._tag} {stage} got error: {type(error)} {error}")
             raise
@@ -100,24 +102,11 @@ class Graph:
     def _modules(self) -> dict[str, Module]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
 
-    def _arrays(self, leaves: list[Any], structure: trees.Structure) -> list[Array | None]:
-        """NumPy and DLPack arrays go to the graph's device."""
-        self._check_leaves("input", leaves, structure)
-        arrays: list[Any] = [x._read() if isinstance(x, Tensor) else x for x in leaves]
-        device = self._device(leaves) if any(map(is_array, arrays)) else CPU
-        return [HostArray.of(array).to(device) if is_array(array) else array for array in arrays]
-
     def _device(self, leaves: list[Any]) -> Device:
-        """That of the first parameter, or else of the first tensor among the inputs."""
-        modules = list(self._modules().values())
-        for module in modules:
-            for value in vars(module).values():
-                if isinstance(value, Tensor):
-                    return value.device
-                if isinstance(value, Module):
-                    modules.append(value)
-        trained = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
-        return next((x.device for x in (*trained, *leaves) if isinstance(x, Tensor)), CPU)
+        """Where arrays go: to the first parameter or buffer, or else to the first tensor among the inputs."""
+        held = [tensor for module in self._modules().values() for tensor in (*module.parameters(), *module.buffers())]
+        trained = [parameter for optimizer in self._optimizers for parameter in optimizer._parameters()]
+        return next((x.device for x in (*held, *trained, *leaves) if isinstance(x, Tensor)), CPU)
 
     def _check_leaves(self, side: str, leaves: list[Any], structure: trees.Structure) -> None:
         for number, leaf in enumerate(leaves):
@@ -138,11 +127,17 @@ class Graph:
         return None
 
     def _trace(
-        self, inputs: list[Array | None], structure: trees.Structure, positional: int
+        self, inputs: list[Any], structure: trees.Structure, positional: int
     ) -> tuple[Trace, list[Lazy | None], trees.Structure, list[Watch]]:
         self._log(1, f"{self._tag} start building forward graph.")
         trace, watch = Trace(self.name), Watch(self, "build")
-        named = trees.unflatten(structure, [array and Tensor(trace.argument(array.spec)) for array in inputs])
+        device = self._device(inputs)
+
+        def lazy(leaf: Any) -> Tensor:
+            value = trace.argument(_array(leaf).spec)
+            return Tensor(value if isinstance(leaf, Tensor) or device is CPU else move(value, device))
+
+        named = trees.unflatten(structure, [None if leaf is None else lazy(leaf) for leaf in inputs])
         with tracing(trace), _no_python_draws():
             result = self.build(*[named.pop(number) for number in range(positional)], **named)
             leaves, structure = trees.flatten(result)
@@ -177,6 +172,10 @@ class Graph:
     def _log(self, level: int, *lines: object) -> None:
         if self._verbosity >= level:
             print(*lines, sep="\n")
+
+
+def _array(leaf: Any) -> Array:
+    return cast(Array, leaf._read()) if isinstance(leaf, Tensor) else HostArray.of(leaf)
 
 
 @contextmanager

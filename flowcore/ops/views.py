@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from flowcore.dtypes import Shape
 from flowcore.ops.pointwise import broadcast_position, broadcast_shape
 from flowcore.ops.record import Access, Family, Op
-from flowcore.symbolic.index import Axis, Guard, Index, Position, combine, row_major, unravel
+from flowcore.symbolic.index import Axis, Guard, Index, Position, combine, row_major
 
 
 def _with(items: tuple[Any, ...], dim: int, item: Any) -> tuple[Any, ...]:
@@ -26,12 +26,24 @@ def _reshape_shape(x: Shape, shape: Shape) -> Shape:
     return shape
 
 
+def _reshape_access(at: Position, x: Shape, shape: Shape) -> Access:
+    """Each run of dimensions is renumbered on its own, so an index that strays into padding spoils no other."""
+    edges = {1, math.prod(x), *set(row_major(x)) & set(row_major(shape))}
+    source = []
+    for size, stride in zip(x, row_major(x), strict=True):
+        low, high = max(e for e in edges if e <= stride), min(e for e in edges if e >= stride * size)
+        run = combine((i, step // low) for i, step in zip(at, row_major(shape), strict=True) if low <= step < high)
+        index = run // (stride // low)
+        source.append(index if stride * size == high else index % size)
+    return Access((tuple(source),))
+
+
 reshape = Op(
     "reshape",
     Family.VIEW,
     shape=_reshape_shape,
     numpy=lambda x, shape: x.reshape(shape),
-    access=lambda at, x, shape: Access((unravel(combine(zip(at, row_major(shape), strict=True)), x),)),
+    access=_reshape_access,
     gradients=(lambda g, y, x, shape: g.reshape(x.shape),),
 )
 

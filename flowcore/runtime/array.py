@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +66,7 @@ class HostArray(Array):
     def __init__(self, values: NDArray[Any], storage: Storage | None = None) -> None:
         self.values, self.storage = values, storage or Storage()
         self.shape, self.dtype, self.writeable = values.shape, values.dtype, values.flags.writeable
+        self.address, self.spec = values.ctypes.data, _host_spec(values.shape, values.dtype, values.strides)
 
     @staticmethod
     def of(data: Any) -> HostArray:
@@ -75,15 +76,6 @@ class HostArray(Array):
         checked(values.dtype)
         # A view of our own, because the caller can reshape theirs in place.
         return HostArray(values.view() if values.flags.aligned else values.copy())
-
-    @cached_property
-    def address(self) -> int:  # type: ignore[override]
-        return self.values.ctypes.data
-
-    @cached_property
-    def spec(self) -> Spec:  # type: ignore[override]
-        strides = [stride // self.dtype.itemsize for stride in self.values.strides]
-        return Spec(self.shape, self.dtype, _significant(self.shape, strides), CPU)
 
     def numpy(self) -> NDArray[Any]:
         return self.values.view()
@@ -118,14 +110,16 @@ class GpuArray(Array):
 def empty(shape: Shape, dtype: DType, device: Device) -> Array:
     if device is not CPU:
         return GpuArray.empty(shape, dtype, device)
-    memory, address = host_memory(math.prod(shape) * dtype.itemsize)
-    array = HostArray(np.ndarray(shape, dtype, memory))
-    array.address = address
-    return array
+    return HostArray(np.ndarray(shape, dtype, host_memory(math.prod(shape) * dtype.itemsize)[0] if shape else None))
 
 
 def is_dense(spec: Spec) -> bool:
     return spec.strides == _significant(spec.shape, row_major(spec.shape))
+
+
+@lru_cache(4096)
+def _host_spec(shape: Shape, dtype: DType, byte_strides: Shape) -> Spec:
+    return Spec(shape, dtype, _significant(shape, [stride // dtype.itemsize for stride in byte_strides]), CPU)
 
 
 def _significant(shape: Shape, strides: Shape | list[int]) -> Shape:

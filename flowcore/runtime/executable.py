@@ -38,21 +38,19 @@ class Executable:
             array.storage.version += 1
         self._launch([array.address for array in (*arguments, *outputs)])
 
-        reports = outputs[len(self._result_devices) :]
-        for message, failed, culprit in zip(self._messages, reports[::2], reports[1::2], strict=True):
-            if failed.numpy():
-                raise IndexError(message.format(culprit.numpy().item()))
-        return [array.to(device) for array, device in zip(outputs, self._result_devices, strict=False)]
+        for message, report in zip(self._messages, outputs[len(self._result_devices) :], strict=True):
+            if culprit := report.numpy().item():
+                raise IndexError(message.format(culprit))
+        return list(map(Array.to, outputs, self._result_devices))
 
 
-def check_writeable(array: Array | Lazy) -> None:
-    if not array.writeable:
+def check_writeable(*values: Array | Lazy) -> None:
+    if False in [value.writeable for value in values]:
         raise RuntimeError("cannot write to a tensor that is read-only or repeats its elements: clone() it first")
 
 
 def _check_writes(written: Sequence[Array], arguments: Sequence[Array]) -> None:
-    for array in written:
-        check_writeable(array)
+    check_writeable(*written)
     storages = {array.storage for array in written}
     if sum([array.storage in storages for array in arguments]) > len(storages):
         raise RuntimeError(

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from flowcore.devices import CPU, Device
+from flowcore.dtypes import bool_
 from flowcore.ir import Node, Program, make_node
 from flowcore.ops import pointwise
 from flowcore.runtime.array import Array, Spec, Storage
@@ -31,9 +32,8 @@ class Lazy:
 
 
 class Check(NamedTuple):
-    """If the 0-d `failed` is true, the run changes no state and raises IndexError about `culprit`."""
+    """Unless the 0-d `culprit` is 0, the run changes no state, and raises IndexError with it in `message`."""
 
-    failed: Node
     culprit: Node
     message: str
 
@@ -65,17 +65,21 @@ class Trace:
         self.captures[tensor] = (array, self._captured[key])
         return self.arguments[self._captured[key]]
 
+    def check(self, culprit: Lazy, message: str) -> None:
+        self.checks.append(Check(culprit.node, message))
+
     def write(self, target: Lazy, value: Node) -> None:
         target.node = value
         self._written[target] = None
 
     def finish(self, results: Sequence[Lazy]) -> Program:
-        """The program returns `results`, then `failed` and `culprit` of each check."""
+        """The program returns `results`, then each check's culprit."""
         argument_of = {lazy: node for node, lazy in self.arguments.items()}
         writes = {argument_of[lazy]: lazy.node for lazy in self._written if lazy in argument_of}
         for check in self.checks:
-            writes = {old: make_node(pointwise.where, check.failed, old, new) for old, new in writes.items()}
-        reports = [node for check in self.checks for node in (check.failed, check.culprit)]
+            failed = make_node(pointwise.cast, check.culprit, dtype=bool_)
+            writes = {old: make_node(pointwise.where, failed, old, new) for old, new in writes.items()}
+        reports = [check.culprit for check in self.checks]
         return Program(self.name, tuple(self.arguments), (*[lazy.node for lazy in results], *reports), writes)
 
 
@@ -94,8 +98,3 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         state.trace = outer
-
-
-def require(failed: Any, culprit: Any, message: str) -> None:
-    """Add a `Check` on two lazy values to their trace."""
-    failed.trace.checks.append(Check(failed.node, culprit.node, message))

@@ -25,7 +25,6 @@ LATENCY = 4
 """Cycles before an accumulator can be used again."""
 VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
 """Cycles that a load of new data costs in the caches, on average, beyond its turn in the core."""
-MAX_UNROLL = 7
 MAX_TILE_INSTRUCTIONS = 600
 LANE = "lane"
 
@@ -95,14 +94,13 @@ class _Estimate:
         self.ends = [self._access(e, layouts) for e in [*loads(kernel.body), *[e for e, _ in kernel.stores]]]
         self.results = math.prod(map(schedule.vectors, kernel.axes))
         self.step, self.body = _operations(kernel.step), _operations(kernel.body)
-        inner = kernel.fold.axes[-1:] if kernel.fold else ()
-        self.unrolled = {axis: axis.size for axis in inner if axis != schedule.lane_axis and axis.size <= MAX_UNROLL}
+        self.innermost = set(kernel.fold.axes[-1:] if kernel.fold else ())
 
     def best(self, target: Target) -> Schedule:
         tiles = self._fold_tiles(target) if self.kernel.fold else self._map_tiles()
         cycles, tile = min(((self._ends(tile) + self._fold(tile), tile) for tile in tiles), key=lambda pair: pair[0])
         cycles += sum(buffer.size for buffer in self.repacks) / PER_CYCLE
-        return replace(self.schedule, tile=tile | self.unrolled, cycles=cycles, repacks=self.repacks)
+        return replace(self.schedule, tile=tile, cycles=cycles, repacks=self.repacks)
 
     def _access(self, element: Element, layouts: Mapping[Buffer, Layout]) -> _Access:
         axis = self.schedule.lane_axis
@@ -136,17 +134,22 @@ class _Estimate:
             count = math.prod(size for axis, size in tile.items() if axis in element.axes)
             reads += count * (2 * self.schedule.lanes if scattered else 1)
             # Along a sliding window, the tile reads much of what it read in the step before.
-            slides = any(index.axes & tile.keys() and index.axes & self.unrolled.keys() for index in element.at)
+            slides = any(index.axes & tile.keys() and index.axes & self.innermost for index in element.at)
             each = VECTOR_TRAFFIC if self.schedule.lane_axis in element.axes else BROADCAST_TRAFFIC
             traffic += count * each / (2 if slides else 1)
         return max(self.step * math.prod(tile.values()) / PER_CYCLE, reads / PER_CYCLE, LATENCY) + traffic
 
     def _fold_tiles(self, target: Target) -> Iterator[Tile]:
         """Every tile of one or two axes whose accumulators and operands fit in the registers."""
+        assert self.kernel.fold is not None
         most = min(target.registers - 2, MAX_TILE_INSTRUCTIONS // (self.step + self.body))
         if not self.kernel.is_contraction:
             most = min(most, PER_CYCLE * LATENCY)
-        sizes = {axis: range(2, min(self.schedule.vectors(axis), most) + 1) for axis in self.kernel.axes[::-1]}
+        sizes = {}
+        for axis in self.kernel.axes[::-1]:
+            # Each tile must meet a stride in the same phase, or its guards would not be constants.
+            period = _period(axis, [guard.value for guard in self.kernel.fold.guards])
+            sizes[axis] = range(max(2, period), min(self.schedule.vectors(axis), most) + 1, period)
         yield {}
         yield from ({axis: size} for axis in sizes for size in sizes[axis])
         for a, b in itertools.combinations(sizes, 2):
@@ -156,9 +159,8 @@ class _Estimate:
 
     def _map_tiles(self) -> Iterator[Tile]:
         """Unrolling the innermost axis by its small divisors takes the divisions out of the loop."""
-        divisions = [d for element in self.kernel.elements for index in element.at for d in index.divisions]
         for axis in self.kernel.axes[-1:]:
-            size = math.lcm(*[division.by for division in divisions if axis in division.of.axes])
+            size = _period(axis, [index for element in self.kernel.elements for index in element.at])
             if axis != self.schedule.lane_axis and 1 < size <= min(4, axis.size):
                 yield {axis: size}
         yield {}
@@ -187,6 +189,10 @@ def _blocked(shape: Shape, dim: int, lanes: int) -> Layout:
     # Blocks a large power of two apart would compete for a few cache sets.
     strides[0] += 16 * (strides[0] % 256 == 0)
     return Layout(shape, tuple(strides), dim, lanes)
+
+
+def _period(axis: Axis, indices: list[Index]) -> int:
+    return math.lcm(*[division.by for index in indices for division in index.divisions if axis in division.of.axes])
 
 
 def _operations(scalars: list[Scalar]) -> int:

@@ -25,7 +25,8 @@ from flowcore.symbolic.scalar import Scalar, select
 TASK_CYCLES = 12_000
 """About this much work makes one task: enough to hide the cost of claiming it."""
 MAX_TASKS = 512
-MAX_BORDER = 3
+MAX_BORDER = 7
+"""The most passes that are cut off each end of a loop."""
 
 # Wide vectors are split in two on some processors unless the function asks for them.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -37,9 +38,9 @@ class _Nest(NamedTuple):
     values: Mapping[Axis, Index]
     tile: Mapping[Axis, Axis]
 
-    def points(self, axes: Sequence[Axis]) -> list[Places]:
+    def points(self) -> list[Places]:
         """The shorter side of the tile runs fastest, so that its operands are the ones kept in registers."""
-        places = sorted((self.tile[axis] for axis in axes), key=lambda place: -place.size)
+        places = sorted(self.tile.values(), key=lambda place: -place.size)
         choices = itertools.product(*[map(Index.of, range(place.size)) for place in places])
         return [dict(zip(places, choice, strict=True)) for choice in choices]
 
@@ -97,7 +98,7 @@ class _Emitter:
             for inner in self._loop(axes[0], nest):
                 self.parallel_loops(axes[1:], inner)
             return
-        points = nest.points(self.kernel.axes)
+        points = nest.points()
         totals = self._fold(nest, points) if self.kernel.fold else [""] * len(points)
         self._finish(nest, points, totals)
 
@@ -157,19 +158,16 @@ class _Emitter:
         assert fold is not None
         type_ = vector_type(fold.start.dtype, self.lane.size)
         inside, new, old = Scalar("given", bool_), total(fold.start.dtype), total(fold.start.dtype)
-        for unrolled in nest.points(fold.axes):
-            for places, accumulator in tile:
-                point = self._point(nest, places | unrolled, self.lane)
-                bound = [guard.substitute(point.values) for guard in guards]
-                if any(guard.never for guard in bound):
-                    continue
-                before = asm.fresh(f"load {type_}, ptr {accumulator}")
-                after = point.evaluate(self.kernel.step, _totals(self.kernel.step, before))[fold.step]
-                if not all(guard.always for guard in bound):
-                    after = point.formula(
-                        select(inside, new, old), {inside: point.mask(bound), new: after, old: before}
-                    )
-                asm.do(f"store {type_} {after}, ptr {accumulator}")
+        for places, accumulator in tile:
+            point = self._point(nest, places, self.lane)
+            bound = [guard.substitute(point.values) for guard in guards]
+            if any(guard.never for guard in bound):
+                continue
+            before = asm.fresh(f"load {type_}, ptr {accumulator}")
+            after = point.evaluate(self.kernel.step, _totals(self.kernel.step, before))[fold.step]
+            if not all(guard.always for guard in bound):
+                after = point.formula(select(inside, new, old), {inside: point.mask(bound), new: after, old: before})
+            asm.do(f"store {type_} {after}, ptr {accumulator}")
 
     def _merge_lanes(self, register: str) -> str:
         fold, width = self.kernel.fold, self.lane.size

@@ -50,9 +50,7 @@ class Point:
 
     def mask(self, guards: Sequence[Guard]) -> str:
         """The lanes in which the guards, already in terms of counters, all hold."""
-        return self._gather(
-            "i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in self.lanes]
-        )
+        return self._gather("i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in self.lanes])
 
     def condition(self, guards: Sequence[Guard]) -> str:
         if any(guard.never for guard in guards):

@@ -38,7 +38,8 @@ class Rows:
 
     def load(self) -> dict[int, str]:
         """Return the vector of each point, by its number."""
-        asm, short, vectors = self.tile.asm, f"<{self.length} x {self.scalar}>", {}
+        asm, short = self.tile.asm, f"<{self.length} x {self.scalar}>"
+        vectors: dict[int, str] = {}
         widen = [min(lane, self.length) for lane in range(self.tile.width)]
         for start, numbers in self.rows:
             lines = [asm.value(f"load {short}, {address}") for address in self._addresses(start)]

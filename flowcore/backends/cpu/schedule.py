@@ -47,8 +47,8 @@ class _Scheduler:
         if kernel.fold and (chunk := _chunk(kernel, chosen)):
             outer = kernel.fold.axes[0]
             kernel, rest = split_fold(kernel, chunk)
-            lane_axis = Axis(outer.name, chunk) if chosen.lane_axis == outer else chosen.lane_axis
-            chosen = replace(chosen, lane_axis=lane_axis, tile={a: n for a, n in chosen.tile.items() if a != outer})
+            if chosen.lane_axis == outer:
+                chosen = replace(chosen, lane_axis=Axis(outer.name, chunk))
         self.layouts |= self._new_layouts(kernel, chosen)
         yield kernel, chosen
         if rest:
