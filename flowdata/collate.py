@@ -1,6 +1,7 @@
 """Collation turns a list of samples into one sample of arrays, field by field."""
 
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -71,6 +72,8 @@ class Collator:
     def collate(self, samples: Sequence[Any]) -> Any:
         if len(samples) == 0:
             raise ValueError("default_collate: expected at least one sample, got none")
+        if not self._placed and (batch := _tensors_and_ints(samples)):
+            return batch
         batch = self._field(samples, "sample")
         return in_one_library(batch) if self._library and self._gave_numpy else batch
 
@@ -124,6 +127,18 @@ class Collator:
             return wrapper_of(self._library)(stacked)
         self._gave_numpy = True
         return stacked
+
+
+def _tensors_and_ints(samples: Sequence[Any]) -> list[Any] | None:
+    """Collate the usual torch sample, a tuple of tensors and labels, at once. Mistakes take the long way."""
+    torch, first = sys.modules.get("torch"), samples[0]
+    if not torch or type(first) is not tuple or not {torch.Tensor} <= set(map(type, first)) <= {torch.Tensor, int}:
+        return None
+    try:
+        columns = zip(*samples, strict=True)
+        return [torch.from_numpy(np.array(each)) if type(each[0]) is int else torch.stack(each) for each in columns]
+    except (RuntimeError, TypeError, ValueError):
+        return None
 
 
 def _large_view(leaf: Any) -> np.ndarray | None:

@@ -205,11 +205,13 @@ class IndexReader(Reader):
             except Exception as error:
                 failure = error
         samples: list[Any] = []
-        reply.skipped = ()
+        reply.skipped, plain = (), not bulk and self._large is False
         for key in keys:
             try:
-                sample = dataset.__getitems__([key])[0] if bulk else dataset[key]
-                samples.append(sample if self._large is False else self.place(collator, sample))
+                if plain:
+                    samples.append(dataset[key])
+                else:
+                    samples.append(self.place(collator, dataset.__getitems__([key])[0] if bulk else dataset[key]))
             except self.recipe.skip_errors as error:
                 reply.skipped += (Skipped(key, f"{type(error).__name__}: {error}"),)
             except Exception as error:
