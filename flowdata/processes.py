@@ -7,6 +7,7 @@ import multiprocessing
 import operator
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -14,13 +15,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
+
+import numpy as np
 
 from flowdata.collate import LARGE_BYTES
 from flowdata.pickling import Parcel, ReplyPickler, note_traceback
 from flowdata.pools import GRACE_SECONDS, Pool, start_worker
-from flowdata.readers import Recipe, Reply
+from flowdata.readers import IndexJob, Recipe, Reply
 from flowdata.seeding import Generators, Place
 from flowdata.slots import Borrower, Lender, NewSlot
 from flowdata.worker_info import WorkerInfo, answer_for_torch
@@ -60,15 +63,16 @@ class ProcessPool(Pool):
         except BaseException:
             self.close()
             raise
+        self._wait = _waiter([channel.line for channel in self._channels])
 
     def _send(self, worker: int, ticket: int, job: Any) -> None:
         self._channels[worker].send(ticket, job)
 
     def _receive(self, timeout: float | None) -> None:
-        while ready := wait([channel.line for channel in self._channels], timeout):
+        while ready := self._wait(timeout):
             for worker, channel in enumerate(self._channels):
                 try:
-                    answer = channel.line in ready and channel.receive()
+                    answer = worker in ready and channel.receive()
                 except _PipeClosed:
                     self._report_death(worker)
                 if answer:
@@ -92,6 +96,17 @@ class ProcessPool(Pool):
         raise RuntimeError(f"DataLoader worker {worker} (pid {process.pid}) {fate} while {doing}. {advice}") from None
 
 
+def _waiter(lines: list[Connection]) -> Callable[[float | None], list[int]]:
+    """Return a function that waits until some lines can be read, and gives their numbers."""
+    if sys.platform == "win32":
+        return lambda timeout: [lines.index(line) for line in multiprocessing.connection.wait(lines, timeout)]
+    # `multiprocessing.connection.wait` would build a selector for every batch.
+    poll, numbers = select.poll(), {line.fileno(): number for number, line in enumerate(lines)}
+    for line in lines:
+        poll.register(line, select.POLLIN)
+    return lambda timeout: [numbers[descriptor] for descriptor, _ in poll.poll(timeout and timeout * 1000)]
+
+
 class _PipeClosed(Exception):
     pass
 
@@ -105,7 +120,7 @@ class _Channel:
         self.unanswered: deque[int] = deque()  # The sizes of the messages.
 
     def send(self, ticket: int, job: Any) -> None:
-        self.unsent.append(pickle.dumps((ticket, job, self.borrower.released()), 5))
+        self.unsent.append(pickle.dumps((ticket, _plain(job), self.borrower.released()), 5))
         self._flush()
 
     def _flush(self) -> None:
@@ -137,6 +152,14 @@ class _Channel:
         return ticket, reply
 
 
+def _plain(job: Any) -> Any:
+    """The usual job as a plain tuple, for the same reason as a reply."""
+    indices = getattr(job, "indices", None)
+    if type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1:
+        return tuple(job.place), bytearray(indices.tobytes())
+    return job
+
+
 def _stop(owner: int, processes: list[Any], channels: list[_Channel]) -> None:
     if os.getpid() != owner:
         return
@@ -166,6 +189,8 @@ def _serve(parcel: Parcel, identity: tuple[int, int, int], line: Connection) -> 
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             ticket, job, released = pickle.loads(line.recv_bytes())
+            if type(job) is tuple:
+                job = IndexJob(Place(*job[0]), np.frombuffer(job[1], np.int64))
             lender.reclaim(released)
             torch_knows = torch_knows or answer_for_torch()
             try:
