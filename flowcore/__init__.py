@@ -40,17 +40,7 @@ from flowcore.functions import (
     where,
 )
 from flowcore.tensors.autograd import enable_grad, is_grad_enabled, no_grad
-from flowcore.tensors.creation import (
-    arange,
-    as_tensor,
-    from_numpy,
-    full,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
+from flowcore.tensors.creation import arange, as_tensor, from_numpy, full, ones, ones_like, tensor, zeros, zeros_like
 from flowcore.tensors.random import manual_seed, rand, randint, randn
 from flowcore.tensors.tensor import Tensor
 

@@ -19,13 +19,7 @@ def simplify(program: Program) -> Program:
     for node in program.nodes():
         if node.op is not None:
             new = _rewrite(
-                Node(
-                    node.shape,
-                    node.dtype,
-                    node.op,
-                    tuple(map(replacement.__getitem__, node.inputs)),
-                    node.attrs,
-                )
+                Node(node.shape, node.dtype, node.op, tuple(map(replacement.__getitem__, node.inputs)), node.attrs)
             )
             # By repr, because 0.0 == -0.0 and nan != nan.
             key = new if new.op is None else (new.op, new.inputs, repr(sorted(new.attrs.items())))

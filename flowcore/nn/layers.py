@@ -85,12 +85,7 @@ class Conv2d(_Weighted):
             raise ValueError(f"Conv2d: {in_channels} and {out_channels} channels do not divide into {groups} groups")
         size = pair("kernel_size", kernel_size)
         super().__init__((out_channels, in_channels // groups, *size), bias, device=device, dtype=dtype)
-        self.in_channels, self.out_channels, self.kernel_size, self.groups = (
-            in_channels,
-            out_channels,
-            size,
-            groups,
-        )
+        self.in_channels, self.out_channels, self.kernel_size, self.groups = (in_channels, out_channels, size, groups)
         self.stride, self.padding = pair("stride", stride), pair("padding", padding, 0)
         self.dilation = pair("dilation", dilation)
 

@@ -89,10 +89,7 @@ class Module:
         """The parameters and buffers under PyTorch's keys. They share the module's memory."""
 
         def saved(module: Module) -> list[tuple[str, Tensor]]:
-            return [
-                *module._attributes(Parameter),
-                *[b for b in module._own_buffers() if module._buffers[b[0]]],
-            ]
+            return [*module._attributes(Parameter), *[b for b in module._own_buffers() if module._buffers[b[0]]]]
 
         return {name: tensor.detach() for name, tensor in self._collect(saved)}
 

@@ -15,18 +15,10 @@ class Recording:
     """The trace's arguments are the inputs, then the eager tensors that it captured."""
 
     def __init__(
-        self,
-        trace: Trace,
-        outputs: Sequence[Lazy | None],
-        structure: trees.Structure,
-        watches: Sequence[Watch],
+        self, trace: Trace, outputs: Sequence[Lazy | None], structure: trees.Structure, watches: Sequence[Watch]
     ) -> None:
         self.executable = Executable(trace, [output for output in outputs if output is not None])
-        self._present, self._structure, self._watches = (
-            [output is not None for output in outputs],
-            structure,
-            watches,
-        )
+        self._present, self._structure, self._watches = ([output is not None for output in outputs], structure, watches)
         self._tensors: list[Any] = list(trace.captures)
         self._arrays = [array for array, _ in trace.captures.values()]
         first_use: dict[Any, int] = {}

@@ -103,10 +103,7 @@ class Optimizer(ABC):
         for key, (old, held) in self._numbers.items():
             if key[0] < len(self.param_groups) and (new := float(self.param_groups[key[0]][key[1]])) != old:
                 self._numbers[key] = new, held.fill_(new)
-        return [
-            self,
-            *[_constant(name, group[name]) for group in self.param_groups for name in self.defaults],
-        ]
+        return [self, *[_constant(name, group[name]) for group in self.param_groups for name in self.defaults]]
 
     def _update_all(self) -> None:
         for number, group in enumerate(self.param_groups):

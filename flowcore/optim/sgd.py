@@ -20,12 +20,7 @@ class SGD(Optimizer):
     ) -> None:
         if nesterov and (not momentum or dampening):
             raise ValueError("SGD: nesterov needs a momentum above 0, and no dampening")
-        settings = {
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-        }
+        settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
         super().__init__(params, {"lr": lr, **settings})
 
     def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:

@@ -81,12 +81,7 @@ def ones_like(input: Tensor, **options: Any) -> Tensor:
 
 
 def arange(
-    start: float,
-    end: float | None = None,
-    step: float = 1,
-    *,
-    dtype: DType | None = None,
-    device: Where = None,
+    start: float, end: float | None = None, step: float = 1, *, dtype: DType | None = None, device: Where = None
 ) -> Tensor:
     start, end = (0, start) if end is None else (start, end)
     exact = np.result_type(start, end, step)

@@ -41,12 +41,7 @@ def randn(*size: Any, dtype: DType = dtypes.float32, device: Where = None, requi
 
 
 def randint(
-    low: int,
-    high: Any,
-    size: Sequence[int] | None = None,
-    *,
-    dtype: DType = dtypes.int64,
-    device: Where = None,
+    low: int, high: Any, size: Sequence[int] | None = None, *, dtype: DType = dtypes.int64, device: Where = None
 ) -> Tensor:
     """`randint(high, size)` or `randint(low, high, size)`."""
     low, high, size = (0, low, high) if size is None else (low, high, size)

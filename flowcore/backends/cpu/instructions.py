@@ -31,8 +31,7 @@ _OPCODES = {
 }
 
 REGISTRY = Registry(
-    "cpu",
-    {name: tuple(dtype for dtype in SUPPORTED if dtype.kind in kinds) for name, kinds in _OPCODES.items()},
+    "cpu", {name: tuple(dtype for dtype in SUPPORTED if dtype.kind in kinds) for name, kinds in _OPCODES.items()}
 )
 
 

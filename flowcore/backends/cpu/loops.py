@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from flowcore.backends.cpu.assembler import Assembler
@@ -87,10 +87,7 @@ class _Emitter:
                 share, rest = (asm.value(f"{opcode} i64 {rest}, {count}") for opcode in ("urem", "udiv"))
                 first = asm.value(f"mul i64 {share}, {self.schedule.passes(axis)}")
                 last = asm.value(f"add i64 {first}, {self.schedule.passes(axis)}")
-                self.ranges[axis] = (
-                    asm.value(f"udiv i64 {first}, {count}"),
-                    asm.value(f"udiv i64 {last}, {count}"),
-                )
+                self.ranges[axis] = (asm.value(f"udiv i64 {first}, {count}"), asm.value(f"udiv i64 {last}, {count}"))
         return math.prod(shares.values())
 
     def parallel_loops(self, axes: Sequence[Axis], nest: _Nest) -> None:
@@ -135,11 +132,7 @@ class _Emitter:
         return list(map(self._merge_lanes, totals)) if self.schedule.lane_axis in fold.axes else totals
 
     def _fold_loops(
-        self,
-        axes: Sequence[Axis],
-        nest: _Nest,
-        guards: list[Guard],
-        tile: list[tuple[Places, str]],
+        self, axes: Sequence[Axis], nest: _Nest, guards: list[Guard], tile: list[tuple[Places, str]]
     ) -> None:
         # A guard that is the same across the tile skips all the loops inside it.
         varying = {self.lane, *nest.tile.values()}
@@ -194,8 +187,8 @@ class _Emitter:
                 first, last = (asm.value(f"sub i64 {end}, {segment.start}") for end in self.ranges[axis])
                 start = asm.value(f"select i1 {asm.value(f'icmp sgt i64 {first}, 0')}, i64 {first}, i64 0")
                 stop = asm.value(f"select i1 {asm.value(f'icmp slt i64 {last}, {stop}')}, i64 {last}, i64 {stop}")
-            with ExitStack() as stack:
-                counter = Axis(stack.enter_context(asm.count(start, stop)) if stop != 1 else "", len(segment))
+            with nullcontext("") if stop == 1 else asm.count(start, stop) as register:
+                counter = Axis(register, len(segment))
                 place = Axis(f"{axis}.tile", min(size, self.schedule.vectors(axis) - segment.start * size))
                 value = ((Index.of(counter) + segment.start) * size + Index.of(place)) * width
                 value += Index.of(self.lane) if width > 1 else 0

@@ -28,13 +28,7 @@ class Point:
         values: Mapping[Axis, Index],
         lane: Axis,
     ) -> None:
-        self.asm, self.parameters, self.layouts, self.values, self.lane = (
-            asm,
-            parameters,
-            layouts,
-            values,
-            lane,
-        )
+        self.asm, self.parameters, self.layouts, self.values, self.lane = (asm, parameters, layouts, values, lane)
         self.width, self.lanes = lane.size, _each_lane(lane)
 
     def evaluate(self, scalars: Sequence[Scalar], given: Mapping[Scalar, str]) -> dict[Scalar, str]:
@@ -59,11 +53,7 @@ class Point:
         return reduce(lambda a, b: self.asm.value(f"and i1 {a}, {b}"), tests) if tests else "true"
 
     def store(self, element: Element, register: str) -> None:
-        element, layout, dtype = (
-            element.substitute(self.values),
-            self.layouts[element.buffer],
-            element.buffer.dtype,
-        )
+        element, layout, dtype = (element.substitute(self.values), self.layouts[element.buffer], element.buffer.dtype)
         offset, type_ = layout.offset(element.at), memory_type(dtype)
         vector = f"<{self.width} x {type_}>"
         if dtype.kind == "b":
@@ -103,11 +93,7 @@ class Point:
         return instructions.compute(self.asm, scalar, arguments, self.width)
 
     def _load(self, element: Element) -> str:
-        buffer, layout, type_ = (
-            element.buffer,
-            self.layouts[element.buffer],
-            memory_type(element.buffer.dtype),
-        )
+        buffer, layout, type_ = (element.buffer, self.layouts[element.buffer], memory_type(element.buffer.dtype))
         offset = layout.offset(element.at)
         guards = () if offset.low in layout.extent and offset.high in layout.extent else element.bounds
 

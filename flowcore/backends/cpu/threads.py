@@ -129,13 +129,17 @@ def _emit_run() -> str:
             following = value(f"add i64 {share}, 1")
             first, last = (value(f"udiv i64 {value(f'mul i64 {k}, {tasks}')}, {threads}") for k in (share, following))
             claimed = asm.field(done, value(f"mul i64 {following}, {_LINE}"))
-            with asm.when(value(f"icmp slt i64 {first}, {last}")), asm.repeat() as end:
+            # Looking first keeps many threads from all writing to the counters of empty shares.
+            unclaimed = value(f"add i64 {first}, {_read(asm, claimed)}")
+            with asm.when(value(f"icmp slt i64 {unclaimed}, {last}")), asm.repeat() as end:
                 task = value(f"add i64 {first}, {_add(asm, claimed, 1)}")
                 asm.leave_if(value(f"icmp sge i64 {task}, {last}"), end)
                 asm.do(f"call void {function}(ptr {places}, ptr {bases}, i64 {task})")
                 so_far = asm.fresh(f"load i64, ptr {finished}")
                 asm.do(f"store i64 {value(f'add i64 {so_far}, 1')}, ptr {finished}")
-        _add(asm, done, asm.fresh(f"load i64, ptr {finished}"))
+        count = asm.fresh(f"load i64, ptr {finished}")
+        with asm.when(value(f"icmp ne i64 {count}, 0")):
+            _add(asm, done, count)
         with _polling(asm) as (_, end):
             asm.leave_if(value(f"icmp eq i64 {_read(asm, done)}, {tasks}"), end)
     return asm.define("internal void @run(i64 %me) nounwind noinline")

@@ -67,9 +67,7 @@ def emit(kernel: Kernel, layouts: Layouts, team: int) -> Code:
     blocks = -(-kernel.size * team // BLOCK)
     reach = [blocks * BLOCK, *[len(layouts[buffer].extent) for buffer in kernel.buffers]]
     writer = _Writer(
-        kernel,
-        layouts,
-        "int" if max(*reach, kernel.fold.length if kernel.fold else 0) < 2**29 else "long long",
+        kernel, layouts, "int" if max(*reach, kernel.fold.length if kernel.fold else 0) < 2**29 else "long long"
     )
     writer.write(team)
     written = {element.buffer for element, _ in kernel.stores}
