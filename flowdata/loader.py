@@ -231,7 +231,10 @@ class DataLoader(Generic[T_co]):
         )
         if not self.num_workers:
             return InlinePool(recipe)
-        seeds = [mix(self.seed, self.epoch, "worker", worker) % 2**32 for worker in range(self.num_workers)]
+        # As in torch, `seed - id` is the same in all workers: streams shuffle with it before they shard.
+        # Persistent workers keep their first seeds, so those that a resumed run starts must get the same.
+        base = mix(self.seed, 0 if self.persistent_workers else self.epoch, "worker") % 2**31
+        seeds = list(range(base, base + self.num_workers))
         if self.worker_method == "thread":
             # Threads would share one stream object, so one of them reads it all.
             return ThreadPool(recipe, seeds[:1] if self._order is None else seeds, self.timeout)

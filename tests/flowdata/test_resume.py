@@ -14,6 +14,7 @@ from flowdata import (
 )
 from tests.flowdata.fixtures import Calls, Counting, Noisy, firsts, frozen, run_python
 from tests.flowdata.test_seeding import Shuffles
+from tests.flowdata.test_streams import ShufflesThenShards
 
 
 class Rewinds(Counting):
@@ -166,7 +167,9 @@ def test_a_stream_resumes_at_every_step_with_other_workers(stream, size):
     check_every_step(lambda: DataLoader(stream(size), 3, **options), lambda: DataLoader(stream(size), 3))
 
 
-@pytest.mark.parametrize(("stream", "persistent"), [(Counting, False), (Rewinds, True), (StaysAtTheEnd, True)])
+@pytest.mark.parametrize(
+    ("stream", "persistent"), [(Counting, False), (Rewinds, True), (StaysAtTheEnd, True), (ShufflesThenShards, True)]
+)
 def test_a_sharded_stream_resumes_at_every_step(stream, persistent):
     def make():
         return DataLoader(stream(7, shards=True), 2, num_workers=2, persistent_workers=persistent)

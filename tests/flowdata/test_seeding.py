@@ -141,3 +141,10 @@ def test_a_notebooks_globals_draw_the_same_under_spawn():
     """)
     inline, spawned = output.splitlines()
     assert inline == spawned
+
+
+def test_forked_workers_do_not_repeat_flowcores_draws():
+    import flowcore as flow
+
+    loader = DataLoader(Calls(4, lambda _: (np.asarray(flow.rand(1)).item(),)), num_workers=2, seed=0)
+    assert len({*firsts(loader), *firsts(loader)}) == 8

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from flowdata import ChainDataset, DataLoader, IterableDataset, get_worker_info
@@ -116,3 +117,16 @@ def test_a_stream_or_sampler_may_be_its_own_iterator():
         [2, 1],
         [0],
     ]
+
+
+class ShufflesThenShards(Counting):
+    def numbers(self):
+        info = get_worker_info()
+        return np.random.default_rng(info.seed - info.id).permutation(self.size)[info.id :: info.num_workers]
+
+
+def test_workers_share_a_base_seed_that_changes_with_the_epoch():
+    loader = DataLoader(ShufflesThenShards(20), 2, num_workers=2, seed=0)
+    first, second = firsts(loader), firsts(loader)
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second

@@ -201,3 +201,10 @@ def test_pin_memory_reaches_whatever_can_be_pinned(monkeypatch, accelerator):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: accelerator)
     [batch] = ours.DataLoader([{"a": [Pinnable(), 1]}], None, pin_memory=True)
     assert (batch["a"] == ["pinned", 1]) == accelerator
+
+
+def test_worker_init_fn_finds_the_workers_seed_in_torch():
+    def check(worker):
+        assert torch.initial_seed() == theirs.get_worker_info().seed
+
+    assert len(list(ours.DataLoader(range(2), num_workers=2, worker_init_fn=check))) == 2
