@@ -11,7 +11,7 @@ from flowdata.arrays import map_arrays, map_leaves
 from flowdata.collate import default_collate
 from flowdata.datasets import is_stream
 from flowdata.epochs import carried_over, index_epoch, stream_epoch
-from flowdata.order import counters_of, generators_of, plan_epoch, set_counter
+from flowdata.order import epochs_of, generators_of, plan_epoch, set_epochs
 from flowdata.pools import InlinePool, Pool, ThreadPool
 from flowdata.readers import Recipe, Reply, Skipped
 from flowdata.samplers import BatchSampler, RandomSampler, SequentialSampler, check_count, count_batches
@@ -118,7 +118,7 @@ class DataLoader(Generic[T_co]):
             self.seed = seed
         self._progress = Progress()
         self._phase: Literal["ready", "resumed", "running"] = "ready"
-        self._sampler_epochs: list[int] = []
+        self._sampler_epochs: list[int | None] = []
         self._stats = Stats()
         self._idle_pool: Pool | None = None
 
@@ -163,7 +163,7 @@ class DataLoader(Generic[T_co]):
             "loader": self._describe(),
             "seed": self.seed,
             "sampler_seeds": list(self._sampler_seeds),
-            "sampler_epochs": list(self._sampler_epochs) if self._phase == "running" else self._count_epochs(),
+            "sampler_epochs": list(self._sampler_epochs) if self._phase == "running" else epochs_of(self._order),
             "progress": copy.deepcopy(vars(self._progress)),
         }
 
@@ -177,8 +177,7 @@ class DataLoader(Generic[T_co]):
                 f"DataLoader.load_state_dict: this stream shards itself, so it resumes only with the "
                 f"{len(progress.cursors)} worker processes that it was saved with, not {processes}"
             )
-        for sampler, epoch in zip(counters_of(self._order), state["sampler_epochs"], strict=True):
-            set_counter(sampler, epoch)
+        set_epochs(self._order, state["sampler_epochs"])
         self.seed, self._sampler_seeds = state["seed"], list(state["sampler_seeds"])
         self._progress, self._phase = progress, "resumed"
         self.close()
@@ -192,14 +191,11 @@ class DataLoader(Generic[T_co]):
     def _describe(self) -> dict[str, Any]:
         return describe(self.dataset, self._order, self.batch_size, self.drop_last)
 
-    def _count_epochs(self) -> list[int]:
-        return [int(sampler.epoch) for sampler in counters_of(self._order)]
-
     def _begin_epoch(self) -> tuple[Pool, Iterator[Reply]]:
         if self._phase == "running":  # The last epoch was broken off.
             self._progress = Progress(self.epoch + 1)
         resumed, self._phase = self._phase == "resumed", "running"
-        self._sampler_epochs, self._stats, self.skipped = self._count_epochs(), Stats(), []
+        self._sampler_epochs, self._stats, self.skipped = epochs_of(self._order), Stats(), []
         seed, progress, depth = self.seed, self._progress, self.prefetch_factor if self.num_workers else 1
         if self._order is None:
             pool = self._take_pool()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowdata.datasets import all_parts, is_a
-from flowdata.samplers import ArraySampler, BatchSampler, count_batches
+from flowdata.samplers import ArraySampler, BatchSampler, Sampler, count_batches
 from flowdata.seeding import Generators, held_generators, inside_loader, mix, reseed
 
 _STOCK_MODULES = "flowdata.samplers", "torch.utils.data.sampler", "torch.utils.data.distributed"
@@ -20,20 +20,27 @@ Planned = tuple[int, int, Any]
 
 def chain_of(sampler: Any) -> list[Any]:
     """Return a sampler and those that it wraps, outermost first."""
-    inner = getattr(sampler, "sampler", None)
-    return [sampler] if inner is None or inner is sampler else [sampler, *chain_of(inner)]
+    found = [] if sampler is None else [sampler]
+    for outer in found:
+        named = [value for value in getattr(outer, "__dict__", {}).values() if is_a(value, Sampler)]
+        for inner in getattr(outer, "sampler", None), *named:
+            if inner is not None and id(inner) not in map(id, found):
+                found.append(inner)
+    return found
 
 
-def counters_of(sampler: Any) -> list[Any]:
-    """Return the samplers in the chain whose order depends on an epoch number of their own."""
-    return [each for each in chain_of(sampler) if isinstance(getattr(each, "epoch", None), Integral)]
+def epochs_of(sampler: Any) -> list[int | None]:
+    """Return each sampler's own epoch number. Some have none, or none until `set_epoch` is called."""
+    epochs = [getattr(each, "epoch", None) for each in chain_of(sampler)]
+    return [int(epoch) if isinstance(epoch, Integral) else None for epoch in epochs]
 
 
-def set_counter(sampler: Any, epoch: int) -> None:
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    else:
-        sampler.epoch = epoch
+def set_epochs(sampler: Any, epochs: list[int | None]) -> None:
+    for each, epoch in zip(chain_of(sampler), epochs, strict=True):
+        if epoch is not None and hasattr(each, "set_epoch"):
+            each.set_epoch(epoch)
+        elif epoch is not None:
+            each.epoch = epoch
 
 
 def generators_of(sampler: Any, dataset: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class Progress:
 
 def describe(dataset: Any, sampler: Any, batch_size: int | None, drop_last: bool) -> dict[str, Any]:
     """Return what two loaders must share for one's progress to mean the same in the other."""
-    parts, samplers = all_parts(dataset), [] if sampler is None else chain_of(sampler)
+    parts, samplers = all_parts(dataset), chain_of(sampler)
     checksum = 0
     for each in parts + samplers:
         if is_a(each, Subset, SubsetRandomSampler):

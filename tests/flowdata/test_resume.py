@@ -72,7 +72,16 @@ def check_every_step(make_original, make_resumed):
             assert [frozen(resumed) for _ in range(epoch, 3)] == [epochs[epoch][step:], *epochs[epoch + 1 :]]
 
 
+class Wraps:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 ORDERS = {
+    "wrapped": lambda: {"batch_size": 3, "sampler": Wraps(DistributedSampler(range(10), 1, 0))},
     "shuffle": lambda: {"batch_size": 3, "shuffle": True},
     "weighted": lambda: {"batch_size": 3, "sampler": WeightedRandomSampler(range(1, 11), 8, seed=1)},
     "generator": lambda: {
@@ -93,6 +102,21 @@ ORDERS = {
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 def test_a_map_style_dataset_resumes_at_every_step(order):
     check_every_step(lambda: DataLoader(Noisy(10), num_workers=2, **order()), lambda: DataLoader(Noisy(10), **order()))
+
+
+def test_a_sampler_may_have_no_epoch_until_it_is_set():
+    class Rotates:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(np.roll(range(4), self.epoch))
+
+    loader, resumed = (DataLoader(TensorDataset(np.arange(4)), sampler=Rotates()) for _ in range(2))
+    loader.sampler.set_epoch(1)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert firsts(resumed) == [0, 1, 2]
 
 
 def test_it_resumes_in_a_new_process_with_other_workers():
