@@ -259,7 +259,7 @@ def reader_of(cls: type, method: str) -> Any:
 def read_batch(dataset: Any, indices: Any) -> Any:
     """Return the collated batch by the whole-batch path, or NotImplemented."""
     reader = reader_of(type(dataset), "__getbatch__")
-    if reader is None or (numbers := _as_numbers(indices)) is None:
+    if reader is None or (numbers := as_numbers(indices)) is None:
         return NotImplemented
     return reader(dataset, numbers)
 
@@ -271,7 +271,7 @@ def prepare_for_batches(dataset: Any) -> Any:
         return dataset if reader else None
     # A Subset's indices stay the list that its user may edit, but an epoch gathers from an array.
     inner = prepare_for_batches(dataset.dataset)
-    if inner is None or (numbers := _as_numbers(dataset.indices)) is None:
+    if inner is None or (numbers := as_numbers(dataset.indices)) is None:
         return None
     return Subset(inner, numbers)
 
@@ -284,7 +284,8 @@ def has_bulk_reader(dataset: Any) -> bool:
     return reader is not None
 
 
-def _as_numbers(indices: Any) -> np.ndarray | None:
+def as_numbers(indices: Any) -> np.ndarray | None:
+    """Return indices as a 1-D int64 array, or None if they are keys of another kind."""
     if type(indices) is not np.ndarray:
         try:  # `np.array` would accept "7" or 7.5.
             indices = np.asarray(indices) if is_array(indices) else np.frombuffer(array.array("q", indices), "q")

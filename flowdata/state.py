@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flowdata.datasets import Subset, all_parts, is_a, is_stream
+from flowdata.datasets import Subset, all_parts, as_numbers, is_a, is_stream
 from flowdata.order import chain_of
 from flowdata.readers import Cursor
-from flowdata.samplers import SubsetRandomSampler
+from flowdata.samplers import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 VERSION = 1
 
@@ -39,40 +39,74 @@ class Progress:
 def describe(dataset: Any, sampler: Any, batch_size: int | None, drop_last: bool) -> dict[str, Any]:
     """Return what two loaders must share for one's progress to mean the same in the other."""
     parts, samplers = all_parts(dataset), chain_of(sampler)
+    splits = [each.indices for each in parts + samplers if is_a(each, Subset, SubsetRandomSampler)]
     checksum = 0
-    for each in parts + samplers:
-        if is_a(each, Subset, SubsetRandomSampler):
-            keys = np.asarray(each.indices)
-            text = keys.astype("<i8").tobytes() if keys.dtype.kind in "iu" else repr(keys.tolist()).encode()
-            checksum = zlib.crc32(text, checksum)
+    for keys in splits + [each for each in samplers if isinstance(each, (list, tuple, np.ndarray))]:
+        numbers = as_numbers(keys)
+        text = repr(list(keys)).encode() if numbers is None else numbers.astype("<i8").tobytes()
+        checksum = zlib.crc32(text, checksum)
     names = [name for part in parts for name in _settings(part, "split", "train")]
     return {
         "dataset size": len(dataset) if hasattr(dataset, "__len__") and not is_stream(dataset) else None,
         "split": " ".join([*dict.fromkeys(names), f"{checksum:08x}"]),
         "batch size": batch_size,
         "drop_last": bool(drop_last),
-        # Not the rank: one rank's checkpoint serves them all.
-        "sampler": [" ".join([type(each).__name__, *_settings(each, *_SAMPLER_SETTINGS)]) for each in samplers],
+        "sampler": [_describe_sampler(each) for each in samplers],
     }
 
 
-_SAMPLER_SETTINGS = "batch_size", "drop_last", "num_replicas", "pad", "replacement", "seed", "shuffle"
+def _describe_sampler(sampler: Any) -> str:
+    # Not the rank, nor the length of its share: one rank's checkpoint serves them all.
+    names = ["batch_size", "drop_last", "num_replicas", "pad", "replacement", "seed", "shuffle"]
+    if is_a(sampler, RandomSampler, WeightedRandomSampler):
+        names.append("num_samples")
+    return " ".join([type(sampler).__name__, *_settings(sampler, *names)])
+
+
+# A dict has exactly these keys, a list has any number of these items, and an int is 0 or more.
+_CURSOR = {"batches": int, "items": int, "own": object, "done": bool}
+_PROGRESS = {"epoch": int, "batches": int, "ahead": [int], "cursors": [_CURSOR]}
+_FORM = {"version": int, "seed": int, "sampler_seeds": [int], "sampler_epochs": [int | None], "progress": _PROGRESS}
 
 
 def check_state(state: Any, description: dict[str, Any]) -> None:
-    """Refuse a state that another format or another kind of loader wrote."""
+    """Refuse a state that is damaged, or that another format or another kind of loader wrote."""
     version = state.get("version") if isinstance(state, dict) else None
     if version != VERSION:
         raise ValueError(
             f"DataLoader.load_state_dict: expected a loader's state_dict() of version {VERSION}, "
             f"got a {type(state).__name__} of version {version}"
         )
+    _check_form(state, {**_FORM, "loader": dict.fromkeys(description, object)}, "state")
     for name, ours in description.items():
         if (theirs := state["loader"][name]) != ours:
             raise ValueError(
                 f"DataLoader.load_state_dict: the state was saved with {name} {theirs!r}, but this loader "
                 f"has {ours!r}. Build the loader as it was then; a random_split needs the same seed."
             )
+    if len(state["sampler_epochs"]) != len(description["sampler"]):
+        raise _damaged("state['sampler_epochs']", "one item for each sampler", state["sampler_epochs"])
+
+
+def _check_form(value: Any, form: Any, path: str) -> None:
+    if isinstance(form, dict):
+        if not isinstance(value, dict) or value.keys() != form.keys():
+            raise _damaged(path, f"the keys {list(form)}", list(value) if isinstance(value, dict) else value)
+        for key in form:
+            _check_form(value[key], form[key], f"{path}[{key!r}]")
+    elif isinstance(form, list):
+        _check_form(value, list, path)
+        for i, item in enumerate(value):
+            _check_form(item, form[0], f"{path}[{i}]")
+    elif not isinstance(value, form) or (form is int and value < 0):
+        raise _damaged(path, "an int of 0 or more" if form is int else getattr(form, "__name__", form), value)
+
+
+def _damaged(path: str, expected: object, got: object) -> ValueError:
+    return ValueError(
+        f"DataLoader.load_state_dict: {path} is damaged: expected {expected}, got {got!r}. "
+        "Pass what state_dict() returned, unchanged."
+    )
 
 
 def _settings(owner: Any, *names: str) -> list[str]:

@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import islice
 
 import numpy as np
@@ -177,6 +178,42 @@ def split_loader(size=20, split_seed=0, batch_size=4, world=2, **options):
 def test_another_loaders_state_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         split_loader(**change).load_state_dict(split_loader().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("argument", "saved", "loaded"),
+    [
+        ("sampler", [0, 1, 2], [3, 4, 5]),
+        ("batch_sampler", [[0, 1], [2]], [[0], [1], [2]]),
+        ("sampler", RandomSampler(range(6), True, 5), RandomSampler(range(6), True, 50)),
+    ],
+)
+def test_another_samplers_state_is_refused(argument, saved, loaded):
+    state = DataLoader(range(6), **{argument: saved}).state_dict()
+    DataLoader(range(6), **{argument: saved}).load_state_dict(state)
+    with pytest.raises(ValueError, match="was saved with"):
+        DataLoader(range(6), **{argument: loaded}).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("damage", "where"),
+    [
+        (lambda state: state.pop("seed"), "state"),
+        (lambda state: state.update(seed=1.5), "state['seed']"),
+        (lambda state: state.update(loader=None), "state['loader']"),
+        (lambda state: state.update(sampler_epochs=[]), "state['sampler_epochs']"),
+        (lambda state: state["progress"].pop("batches"), "state['progress']"),
+        (lambda state: state["progress"].update(batches=-2), "state['progress']['batches']"),
+        (lambda state: state["progress"].update(ahead=None), "state['progress']['ahead']"),
+        (lambda state: state["progress"].update(cursors=[{}]), "state['progress']['cursors'][0]"),
+    ],
+)
+def test_a_damaged_state_is_refused_and_changes_nothing(damage, where):
+    loader, state = split_loader(seed=0), split_loader(seed=1).state_dict()
+    damage(state)
+    with pytest.raises(ValueError, match=re.escape(f"{where} is damaged")):
+        loader.load_state_dict(state)
+    assert loader.state_dict() == split_loader(seed=0).state_dict()
 
 
 def test_another_version_is_refused():
