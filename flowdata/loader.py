@@ -102,10 +102,10 @@ class DataLoader(Generic[T_co]):
         self.batch_sampler: Any = batch_sampler
         self.drop_last = drop_last
         self._batched = batch_size is not None or batch_sampler is not None
-        self._order: Any = batch_sampler if self._batched else sampler
         self.collate_fn = default_collate if collate_fn is None and self._batched else collate_fn
         self.num_workers = check_count(self, "num_workers", num_workers, least=0)
-        self.prefetch_factor = check_count(self, "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor)
+        depth = check_count(self, "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor)
+        self.prefetch_factor = depth if num_workers else None
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.timeout, self.in_order, self.persistent_workers = timeout, in_order, persistent_workers
         self.worker_init_fn, self.worker_method = worker_init_fn, worker_method
@@ -123,7 +123,7 @@ class DataLoader(Generic[T_co]):
         self._idle_pool: Pool | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "_order" in vars(self):
+        if name in _FIXED and "_batched" in vars(self):
             raise ValueError(f"DataLoader: {name} cannot be changed after construction. Make a new loader.")
         super().__setattr__(name, value)
 
@@ -138,6 +138,11 @@ class DataLoader(Generic[T_co]):
     @cached_property
     def _sampler_seeds(self) -> list[int]:
         return [draw_seed(generator) for generator in generators_of(self._order, self.dataset)]
+
+    @property
+    def _order(self) -> Any:
+        # Subclasses written for torch swap the sampler with `object.__setattr__`.
+        return self.batch_sampler if self._batched else self.sampler
 
     @property
     def epoch(self) -> int:
@@ -196,7 +201,7 @@ class DataLoader(Generic[T_co]):
             self._progress = Progress(self.epoch + 1)
         resumed, self._phase = self._phase == "resumed", "running"
         self._sampler_epochs, self._stats, self.skipped = epochs_of(self._order), Stats(), []
-        seed, progress, depth = self.seed, self._progress, self.prefetch_factor if self.num_workers else 1
+        seed, progress, depth = self.seed, self._progress, (self.prefetch_factor or 2) if self.num_workers else 1
         if self._order is None:
             pool = self._take_pool()
             return pool, stream_epoch(pool, seed, progress, resumed, depth, self.in_order)

@@ -155,3 +155,14 @@ def test_bad_arguments(options, message):
 def test_the_batch_size_cannot_be_changed_in_vain():
     with pytest.raises(ValueError, match="new loader"):
         DataLoader(range(3)).batch_size = 2
+
+
+def test_a_subclass_may_swap_the_batch_sampler_as_it_does_in_torch():
+    loader = DataLoader(range(4), 2)
+    object.__setattr__(loader, "batch_sampler", [[3], [2], [1]])
+    assert (len(loader), [batch.tolist() for batch in loader]) == (3, [[3], [2], [1]])
+
+
+def test_a_loader_can_be_rebuilt_from_its_attributes():
+    loader = DataLoader(range(4))
+    assert len(DataLoader(loader.dataset, num_workers=loader.num_workers, prefetch_factor=loader.prefetch_factor)) == 4
