@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import operator
 import sys
+import zlib
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -107,6 +108,21 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) is list:  # The usual batch, and worth a short cut.
         return [function(child) if is_array(child) else map_arrays(function, child) for child in tree]
     return map_leaves(lambda leaf: function(leaf) if is_array(leaf) else leaf, tree)
+
+
+def checksum(tree: Any) -> int:
+    """Return a checksum of the numbers and strings in `tree`. Other objects do not count."""
+    total = 0
+
+    def add(leaf: Any) -> None:
+        nonlocal total
+        values = numpy_view(leaf) if library_of(leaf) else leaf
+        if isinstance(values, (int, float, str, bytes, np.generic, np.ndarray)):
+            array = np.asarray(values)
+            total = zlib.crc32(b"" if array.dtype.hasobject else array.tobytes(), total)
+
+    map_leaves(add, tree)
+    return total
 
 
 def in_one_library(batch: Any) -> Any:

@@ -47,7 +47,7 @@ def stream_epoch(
 ) -> Iterator[Reply]:
     """Start worker 0 on a stream, and the others if it shards itself. Shards take turns."""
     place, cursors = Place(seed, progress.epoch, 0), progress.cursors
-    fresh = Cursor(batches=0, items=0, own=None, done=False)
+    fresh = Cursor(batches=0, items=0, own=None, done=False, opening=None)
     tickets: dict[int, deque[int]] = {}
     started = 0
 
@@ -84,4 +84,4 @@ def carried_over(cursors: list[Cursor]) -> list[Cursor]:
     """Return the cursors that bring a new copy of a stream to where this epoch has left the old one."""
     if all(cursor["own"] is None for cursor in cursors):
         return []
-    return [Cursor(batches=0, items=0, own=cursor["own"], done=False) for cursor in cursors]
+    return [Cursor(batches=0, items=0, own=cursor["own"], done=False, opening=None) for cursor in cursors]

@@ -206,7 +206,7 @@ class DataLoader(Generic[T_co]):
             pool = self._take_pool()
             return pool, stream_epoch(pool, seed, progress, resumed, depth, self.in_order)
         held = list(zip(generators_of(self._order, self.dataset), self._sampler_seeds, strict=False))
-        plan = plan_epoch(self._order, self._batched, held, seed, progress.epoch, progress.batches)
+        plan = plan_epoch(self._order, self._batched, held, seed, progress)
         pool = self._take_pool()
         return pool, index_epoch(pool, plan, seed, progress, depth, self.in_order)
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowdata.datasets import all_parts, is_a
 from flowdata.samplers import ArraySampler, BatchSampler, Sampler, count_batches
 from flowdata.seeding import Generators, held_generators, inside_loader, mix, reseed
+
+if TYPE_CHECKING:
+    from flowdata.state import Progress
 
 _STOCK_MODULES = "flowdata.samplers", "torch.utils.data.sampler", "torch.utils.data.distributed"
 _LONGEST_LISTED = 1 << 24
@@ -48,15 +51,15 @@ def generators_of(sampler: Any, dataset: Any) -> list[Any]:
 
 
 def plan_epoch(
-    sampler: Any, batched: bool, held: list[tuple[Any, int]], seed: int, epoch: int, start: int
+    sampler: Any, batched: bool, held: list[tuple[Any, int]], seed: int, progress: "Progress"
 ) -> Iterator[Planned]:
-    """Start a pass over `sampler` and return its batches from number `start` on.
+    """Start a pass over `sampler` and return its batches that `progress` has not yet counted.
 
     `held` pairs each generator that the sampler holds with a seed once drawn from it. They do not follow the
     loader's seed, because ranks with different loader seeds may rely on them to agree on one order.
     """
     generators = Generators({str(i): generator for i, (generator, _) in enumerate(held)})
-    inner_state = None
+    inner_state, epoch, start = None, progress.epoch, progress.batches
 
     def seeded(function: Any) -> Any:
         """Run a piece of the sampler on its own continuing streams."""
@@ -83,9 +86,12 @@ def plan_epoch(
 
     # Any other sampler may be endless, or may follow the training, so it is asked only as batches are needed.
     def planned(steps: Iterator[tuple[int, Any]]) -> Iterator[Planned]:
-        position = 0
+        position, is_ranked = 0, any(hasattr(each, "rank") for each in chain_of(sampler))
         for number, step in steps:
             indices = list(step) if batched else [step]
+            # One rank's state serves all, so a sampler of shares is taken on trust.
+            if not number and not is_ranked:
+                progress.check_opening(indices)
             yield number, position, indices
             position += len(indices)
 

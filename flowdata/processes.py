@@ -185,8 +185,8 @@ def _serve(parcel: Parcel, identity: tuple[int, int, int], line: Connection) -> 
     lender = Lender(line)
     info = WorkerInfo(*identity, recipe.dataset)
     Generators({}).seed(info.seed)
-    for library in filter(None, map(sys.modules.get, ("torch", "flowcore"))):
-        library.manual_seed(info.seed)  # `worker_init_fn` often reads it back with `torch.initial_seed`.
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(info.seed)  # `worker_init_fn` often reads it back with `torch.initial_seed`.
     read, torch_knows = None, False
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

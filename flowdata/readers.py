@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
+from flowdata.arrays import checksum
 from flowdata.collate import Allocator, Collator, default_collate, is_large
 from flowdata.datasets import (
     all_parts,
@@ -47,6 +48,8 @@ class Cursor(TypedDict):
     own: Any
     """The dataset's own state. Once `done`, it dates from before the last read: see `_resume`."""
     done: bool
+    opening: int | None
+    """A checksum of the first item, if the stream has to be replayed."""
 
 
 class IndexJob(NamedTuple):
@@ -233,7 +236,7 @@ class StreamReader(Reader):
         self.shard = current.role.info.id if venue == "process" and current.role.info else 0
         self.shards = 0
         self.items: Iterator[Any] = iter(())
-        self.cursor = Cursor(batches=0, items=0, own=None, done=True)
+        self.cursor = Cursor(batches=0, items=0, own=None, done=True, opening=None)
 
     def fill(self, reply: Reply, job: StreamJob) -> None:
         reply.salt = self.shard
@@ -255,7 +258,12 @@ class StreamReader(Reader):
         elif not cursor["done"]:
             for position in range(0, cursor["items"], self.recipe.batch_size):
                 reply.place = reply.place._replace(position=position)
-                self.seeded(self.generators, reply, list, islice(self.items, self.recipe.batch_size))
+                items = self.seeded(self.generators, reply, list, islice(self.items, self.recipe.batch_size))
+                if not position and cursor["opening"] not in (None, checksum(items[:1])):
+                    raise ValueError(
+                        "DataLoader: cannot resume by replay, as the stream starts with another item than when the "
+                        "state was saved. Give it state_dict and load_state_dict, for what it remembers or draws."
+                    )
 
     def _open(self, expected: int) -> Iterator[Any]:
         first, rest, sharded = open_stream(self.dataset)
@@ -288,7 +296,9 @@ class StreamReader(Reader):
             raise
         done = len(samples) < size
         own = copy.deepcopy(self.dataset.state_dict()) if self.has_state and not done else before["own"]
-        self.cursor = Cursor(batches=before["batches"] + 1, items=before["items"] + len(samples), own=own, done=done)
+        opening = before["opening"] if before["batches"] or self.has_state else checksum(samples[:1])
+        items = before["items"] + len(samples)
+        self.cursor = Cursor(batches=before["batches"] + 1, items=items, own=own, done=done, opening=opening)
         reply.read = perf_counter() - start
         if samples and not (done and self.recipe.drop_last):
             self.collate(reply, collator, samples, job)

@@ -100,7 +100,7 @@ _NUMPY_SPARE = _memory_of(_legacy._rand, np.random.RandomState)[_find_spare_norm
 
 
 class Generators:
-    """The global generators of `random`, NumPy and torch, and some held ones: seeded and restored as one."""
+    """The global generators of `random`, NumPy, torch and flowcore, and some held ones: seeded and restored as one."""
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         self.held = held
@@ -113,6 +113,8 @@ class Generators:
         _legacy._rand.seed(seed & 0xFFFFFFFF)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed >> 21)  # Other bits than NumPy's: both are MT19937.
+        if flow := sys.modules.get("flowcore"):
+            flow.set_rng_state((seed, 0))
         for path, generator in self.held.items():
             reseed(generator, mix(seed, path))
 
@@ -126,22 +128,25 @@ class Generators:
             self.restore(saved)
 
     def save(self) -> tuple[Any, ...]:
-        torch = sys.modules.get("torch")
+        torch, flow = sys.modules.get("torch"), sys.modules.get("flowcore")
         return (
             _PYTHON_TWISTER.tobytes(),
             _python.gauss_next,
             _legacy.get_bit_generator(),
             _NUMPY_SPARE.tobytes(),
             torch and torch.default_generator.get_state(),
+            flow and flow.get_rng_state(),
             self.held and [_get_state(generator) for generator in self.held.values()],
         )
 
     def restore(self, saved: tuple[Any, ...]) -> None:
-        _PYTHON_TWISTER[:], _python.gauss_next, bits, spare, torch, held = saved
+        _PYTHON_TWISTER[:], _python.gauss_next, bits, spare, torch, flow, held = saved
         _legacy.set_bit_generator(bits)
         _NUMPY_SPARE[:] = spare
         if torch is not None:
             sys.modules["torch"].default_generator.set_state(torch)
+        if flow is not None:
+            sys.modules["flowcore"].set_rng_state(flow)
         if held:
             for generator, state in zip(self.held.values(), held, strict=True):
                 _set_state(generator, state)

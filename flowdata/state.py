@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flowdata.arrays import checksum
 from flowdata.datasets import Subset, all_parts, as_numbers, is_a, is_stream
 from flowdata.order import chain_of
 from flowdata.readers import Cursor
@@ -25,6 +26,19 @@ class Progress:
     """Later ones that have been too, which happens only with `in_order=False`."""
     cursors: list[Cursor] = field(default_factory=list)
     """For a stream, one per shard."""
+    opening: int | None = None
+    """A checksum of the first batch, if the sampler is the user's own."""
+
+    def check_opening(self, indices: list[Any]) -> None:
+        """A sampler that starts a resumed epoch differently would repeat some samples and lose others."""
+        opening = checksum(indices)
+        if self.batches and self.opening not in (None, opening):
+            raise ValueError(
+                f"DataLoader: cannot resume, as the sampler gives epoch {self.epoch} another order than when the "
+                "state was saved. It must not remember earlier epochs: shuffle a copy of its indices, not the list "
+                "itself. To start this epoch again instead, set state['progress']['batches'] to 0."
+            )
+        self.opening = opening
 
     def deliver(self, number: int) -> None:
         if number == self.batches:
@@ -40,15 +54,15 @@ def describe(dataset: Any, sampler: Any, batch_size: int | None, drop_last: bool
     """Return what two loaders must share for one's progress to mean the same in the other."""
     parts, samplers = all_parts(dataset), chain_of(sampler)
     splits = [each.indices for each in parts + samplers if is_a(each, Subset, SubsetRandomSampler)]
-    checksum = 0
+    split = 0
     for keys in splits + [each for each in samplers if isinstance(each, (list, tuple, np.ndarray))]:
         numbers = as_numbers(keys)
         text = repr(list(keys)).encode() if numbers is None else numbers.astype("<i8").tobytes()
-        checksum = zlib.crc32(text, checksum)
+        split = zlib.crc32(text, split)
     names = [name for part in parts for name in _settings(part, "split", "train")]
     return {
         "dataset size": len(dataset) if hasattr(dataset, "__len__") and not is_stream(dataset) else None,
-        "split": " ".join([*dict.fromkeys(names), f"{checksum:08x}"]),
+        "split": " ".join([*dict.fromkeys(names), f"{split:08x}"]),
         "batch size": batch_size,
         "drop_last": bool(drop_last),
         "sampler": [_describe_sampler(each) for each in samplers],
@@ -64,8 +78,8 @@ def _describe_sampler(sampler: Any) -> str:
 
 
 # A dict has exactly these keys, a list has any number of these items, and an int is 0 or more.
-_CURSOR = {"batches": int, "items": int, "own": object, "done": bool}
-_PROGRESS = {"epoch": int, "batches": int, "ahead": [int], "cursors": [_CURSOR]}
+_CURSOR = {"batches": int, "items": int, "own": object, "done": bool, "opening": int | None}
+_PROGRESS = {"epoch": int, "batches": int, "ahead": [int], "cursors": [_CURSOR], "opening": int | None}
 _FORM = {"version": int, "seed": int, "sampler_seeds": [int], "sampler_epochs": [int | None], "progress": _PROGRESS}
 
 

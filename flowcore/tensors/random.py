@@ -1,6 +1,5 @@
 """Random tensors. A draw depends only on the seed and on how many draws came before, on any device."""
 
-import itertools
 import random
 import secrets
 import sys
@@ -16,18 +15,27 @@ from flowcore.tensors.creation import Where, as_tensor
 from flowcore.tensors.shapes import sizes
 from flowcore.tensors.tensor import Tensor
 
-_seed = secrets.randbits(64)
-_draws = itertools.count()
+_state = (secrets.randbits(64), 0)
+
+
+def get_rng_state() -> tuple[int, int]:
+    """The seed, and the number of draws since it was set."""
+    return _state
+
+
+def set_rng_state(new_state: tuple[int, int]) -> None:
+    global _state
+    _state = new_state
 
 
 def manual_seed(seed: int) -> None:
     """Seed flowcore, and the generators that loaders and user code draw from: Python's, NumPy's and torch's."""
-    global _seed, _draws
-    _seed, _draws = int(seed) % 2**64, itertools.count()
-    random.seed(_seed)
-    np.random.seed(_seed % 2**32)
+    seed = int(seed) % 2**64
+    set_rng_state((seed, 0))
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
-        torch.manual_seed(_seed)
+        torch.manual_seed(seed)
 
 
 def rand(*size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False) -> Tensor:
@@ -51,4 +59,6 @@ def randint(
 def _draw(name: str, draw: Callable[[Any], Any], device: Where) -> Tensor:
     if trace.state.trace is not None:
         raise NotImplementedError(f"{name} in build would repeat on every call: draw outside, and pass it in")
-    return as_tensor(draw(np.random.default_rng([_seed, next(_draws)])), device=device)
+    seed, draws = _state
+    set_rng_state((seed, draws + 1))
+    return as_tensor(draw(np.random.default_rng([seed, draws])), device=device)

@@ -8,6 +8,7 @@ import pytest
 from flowdata import (
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     TensorDataset,
     WeightedRandomSampler,
@@ -252,3 +253,48 @@ def test_a_sharded_stream_needs_the_same_worker_count(saved, loaded):
     with pytest.raises(ValueError, match="shards itself"):
         resumed.load_state_dict(loader.state_dict())
         list(resumed)
+
+
+class ShufflesInPlace:
+    def __init__(self):
+        self.indices = list(range(24))
+
+    def __iter__(self):
+        np.random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+def test_a_sampler_that_remembers_earlier_epochs_is_refused_instead_of_losing_samples():
+    def make():
+        return DataLoader(TensorDataset(np.arange(24)), 8, sampler=ShufflesInPlace(), seed=0)
+
+    loader, resumed = make(), make()
+    list(loader)
+    next(iter(loader))
+    resumed.load_state_dict(state := loader.state_dict())
+    with pytest.raises(ValueError, match="shuffle a copy"):
+        list(resumed)
+    state["progress"]["batches"] = 0
+    resumed.load_state_dict(state)
+    assert sorted(firsts(resumed)) == list(range(24))
+
+
+class HoldsAGenerator(IterableDataset):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ({"number": number, "other": object()} for number in self.generator.permutation(500))
+
+
+def test_a_stream_that_cannot_be_replayed_is_refused():
+    def resumed_in(epoch):
+        loader, resumed = (DataLoader(HoldsAGenerator(), 8, collate_fn=len) for _ in range(2))
+        for _ in range(epoch + 1):
+            next(iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        return sum(resumed)
+
+    assert resumed_in(0) == 492
+    with pytest.raises(ValueError, match="Give it state_dict"):
+        resumed_in(1)

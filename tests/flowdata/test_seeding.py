@@ -143,8 +143,12 @@ def test_a_notebooks_globals_draw_the_same_under_spawn():
     assert inline == spawned
 
 
-def test_forked_workers_do_not_repeat_flowcores_draws():
+def test_flowcores_draws_belong_to_the_batch():
     import flowcore as flow
 
-    loader = DataLoader(Calls(4, lambda _: (np.asarray(flow.rand(1)).item(),)), num_workers=2, seed=0)
-    assert len({*firsts(loader), *firsts(loader)}) == 8
+    dataset, before = Calls(4, lambda _: (flow.rand(1).item(),)), flow.get_rng_state()
+    loaders = [DataLoader(dataset, num_workers=count, seed=0) for count in (0, 2)]
+    inline, forked = ([*firsts(loader), *firsts(loader)] for loader in loaders)
+    assert inline == forked
+    assert len(set(inline)) == 8
+    assert flow.get_rng_state() == before
