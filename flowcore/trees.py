@@ -1,5 +1,6 @@
 """Takes nested tuples, lists and dicts apart into leaves, and puts them together again."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -29,7 +30,8 @@ def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
     if isinstance(tree, tuple | list):
         return type(tree), None, tuple([_take_apart(child, leaves) for child in tree])
     if isinstance(tree, dict):
-        return type(tree), tuple(tree), tuple([_take_apart(child, leaves) for child in tree.values()])
+        kind = dict if isinstance(tree, defaultdict) else type(tree)
+        return kind, tuple(tree), tuple([_take_apart(child, leaves) for child in tree.values()])
     leaves.append(tree)
     return None
 

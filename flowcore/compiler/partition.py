@@ -54,16 +54,18 @@ def needs_loop(node: Node) -> bool:
 
 def terms(node: Node, at: Position) -> list[Access]:
     """What `node` reads for its element `at`: one access, or one for each term of a short fold."""
-    access = node.access(at)
-    if not access.axes or needs_loop(node):
-        return [access]
+    if node.family is not Family.REDUCE or needs_loop(node):
+        return [node.access(at)]
+    own = make_axes("i", node.shape)
+    access = node.access(position(own))
+    # `at` goes in together with the terms' numbers: it may hold an outer fold's axes, which have the same names.
     points = itertools.product(*[map(Index.of, range(axis.size)) for axis in access.axes])
     return [
         Access(
             tuple(tuple(index.substitute(point) for index in where) for where in access.positions),
             guards=tuple(guard.substitute(point) for guard in access.guards),
         )
-        for point in (dict(zip(access.axes, values, strict=True)) for values in points)
+        for point in (dict(zip((*own, *access.axes), (*at, *values), strict=True)) for values in points)
     ]
 
 

@@ -1,15 +1,10 @@
 """A graph traces `build`, its backward pass and the optimizers' step once, and then only launches the plan."""
 
 import itertools
-import pickle
-import random
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, cast
-
-import numpy as np
 
 from flowcore import trees
 from flowcore.devices import CPU, Device
@@ -40,6 +35,8 @@ class Graph:
         self.name = f"{kind}_{next(_instances[kind])}"
         self._optimizers: list[Optimizer] = []
         self._recordings: list[tuple[Any, Recording]] = []
+        self._streak: tuple[Any, int] = (None, 0)
+        """The inputs of the last call, and how many such calls in a row have had to trace."""
         self._verbosity = 0
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,18 +66,25 @@ class Graph:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
             raise RuntimeError(f"{self.name} was called inside another graph's build: call its modules instead")
+        if "_recordings" not in vars(self):
+            raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         stage = _BUILD
         try:
             leaves, structure = trees.flatten({**dict(enumerate(args)), **kwargs})
             self._check_leaves("input", leaves, structure)
             inputs = [_array(leaf) for leaf in leaves if leaf is not None]
+            kinds = [
+                (leaf._requires_grad, not leaf.grad_fn) if isinstance(leaf, Tensor) else type(leaf) for leaf in leaves
+            ]
             settings = [optimizer._refresh() for optimizer in self._optimizers]
-            key = (structure, [*map(type, leaves)], [array.spec for array in inputs], autograd.mode.recording, settings)
+            key = (structure, kinds, [array.spec for array in inputs], autograd.mode.recording, settings)
             recording = self._find(key)
             if recording is None:
                 traced = self._trace(leaves, structure, len(args))
                 stage = _COMPILE
                 recording = self._compile(key, *traced)
+            else:
+                self._streak = (None, 0)
             stage = _RUN
             return recording.run(inputs)
         except Exception as error:
@@ -93,7 +97,7 @@ class Graph:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans belong to this process and to these very tensors, so a copy traces again."""
-        return {**vars(self), "_recordings": []}
+        return {**vars(self), "_recordings": [], "_streak": (None, 0)}
 
     @property
     def _tag(self) -> str:
@@ -135,23 +139,44 @@ class Graph:
 
         def lazy(leaf: Any) -> Tensor:
             value = trace.argument(_array(leaf).spec)
-            return Tensor(value if isinstance(leaf, Tensor) or device is CPU else move(value, device))
+            if isinstance(leaf, Tensor):
+                return Tensor(value).requires_grad_(leaf.requires_grad)
+            return Tensor(value if device is CPU else move(value, device))
 
-        named = trees.unflatten(structure, [None if leaf is None else lazy(leaf) for leaf in inputs])
-        with tracing(trace), _no_python_draws():
+        tensors = [None if leaf is None else lazy(leaf) for leaf in inputs]
+        named = trees.unflatten(structure, tensors)
+        with tracing(trace):
             result = self.build(*[named.pop(number) for number in range(positional)], **named)
             leaves, structure = trees.flatten(result)
             self._check_leaves("output", leaves, structure if isinstance(result, tuple) else trees.flatten([result])[1])
             # Cloned, so that they keep the values from before the step.
             outputs = [None if leaf is None else cast(Lazy, leaf.clone()._read()) for leaf in leaves]
-            if self._optimizers and not trace.gradients:
-                raise RuntimeError(f"{self.name} has an optimizer, but build did not call backward() on a loss")
+            self._check_build(
+                trace, watch, [new for new, old in zip(tensors, inputs, strict=True) if _has_history(old)]
+            )
             for optimizer in self._optimizers:
                 optimizer._update_all()
         self._log(1, f"{self._tag} end building forward graph.")
         # The optimizers' state is watched from here on, since tracing is what creates it.
         held = [(o.state, *[group["params"] for group in o.param_groups]) for o in self._optimizers]
-        return trace, outputs, structure, [watch, Watch(held, "")]
+        return trace, outputs, structure, [watch, Watch(held)]
+
+    def _check_build(self, trace: Trace, watch: Watch, computed_inputs: list[Any]) -> None:
+        if watch.has_drawn():
+            raise RuntimeError(
+                "build drew from random or np.random, and the plan would repeat that one draw on every call. "
+                "Draw outside the graph, and pass the numbers in as an array"
+            )
+        if any(tensor in trace.gradients for tensor in computed_inputs):
+            raise RuntimeError(
+                "backward() cannot reach what an input was computed from: compute the input in build, or detach() it"
+            )
+        trained = [parameter for optimizer in self._optimizers for parameter in optimizer._parameters()]
+        if trained and trace.gradients.keys().isdisjoint(trained):
+            raise RuntimeError(
+                f"no parameter of {self.name}'s optimizers got a gradient: build did not call backward() on a loss, "
+                "or the optimizers hold another model's parameters"
+            )
 
     def _compile(self, key: Any, *traced: Any) -> Recording:
         self._log(1, f"{self._tag} start compiling and init graph runtime.")
@@ -160,11 +185,16 @@ class Graph:
         self._log(2, plan.program, *plan.clusters, plan.describe_memory())
         self._log(3, *[part for code in plan.codes for part in (code.kernel, code.source)])
         self._log(1, f"{self._tag} end compiling and init graph runtime.")
-        self._recordings = [(key, recording), *self._recordings[: MAX_PLANS - 1]]
-        if sum(known == key for known, _ in self._recordings) == RETRACE_WARNING:
+        # The Python side of a build that changes what it reads has to run on every call.
+        if recording.is_current():
+            self._recordings = [(key, recording), *self._recordings[: MAX_PLANS - 1]]
+        self._streak = (key, self._streak[1] + 1 if self._streak[0] == key else 1)
+        if self._streak[1] == RETRACE_WARNING:
+            earlier = [known for same, known in self._recordings if same == key and known is not recording]
+            names = ", ".join((earlier or [recording])[0].changed_names()) or "a list, dict or object"
             warnings.warn(
-                f"{self.name} has been traced {RETRACE_WARNING} times for the same inputs, because a Python value "
-                "that it reads keeps changing. Pass that value in as a tensor",
+                f"{self.name} has been traced {RETRACE_WARNING} times in a row for the same inputs, because {names} "
+                "keeps changing. Pass that value in as a tensor, or keep it in a buffer",
                 stacklevel=3,
             )
         return recording
@@ -178,15 +208,5 @@ def _array(leaf: Any) -> Array:
     return cast(Array, leaf._read()) if isinstance(leaf, Tensor) else HostArray.of(leaf)
 
 
-@contextmanager
-def _no_python_draws() -> Iterator[None]:
-    def generators() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
-
-    before = generators()
-    yield
-    if generators() != before:
-        raise RuntimeError(
-            "build drew from random or np.random, and the plan would repeat that one draw on every call. "
-            "Draw outside the graph, and pass the numbers in as an array"
-        )
+def _has_history(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.grad_fn is not None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 from flowcore.runtime import trace
-from flowcore.tensors.autograd import no_grad
+from flowcore.tensors.autograd import clear_gradients, no_grad
 from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.tensor import Tensor
 
@@ -46,6 +46,10 @@ class Module:
             raise AttributeError(f"call super().__init__() before assigning {type(self).__name__}.{name}")
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(f"{name} is a parameter: assign an nn.Parameter, or copy_() into it under no_grad")
+        old, active = vars(self).get(name), trace.state.trace
+        is_replaced = isinstance(old, Tensor) and value is not old
+        if active and is_replaced and (name in self._buffers or old in active.captures):
+            raise RuntimeError(f"a graph cannot replace the tensor {name!r}: write to it with self.{name}.copy_(...)")
         super().__setattr__(name, value)
 
     def add_module(self, name: str, module: Module) -> None:
@@ -148,9 +152,8 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters():
-            parameter.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
 
     def extra_repr(self) -> str:
         return ""

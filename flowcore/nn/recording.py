@@ -37,6 +37,9 @@ class Recording:
             self._arrays = arrays
         return True
 
+    def changed_names(self) -> list[str]:
+        return [name for watch in self._watches for name in watch.changed_names()]
+
     def run(self, inputs: list[Array]) -> Any:
         results = iter(self.executable.run(inputs + [self._arrays[n] for n in self._distinct]))
         leaves = [Tensor._wrap(next(results)) if present else None for present in self._present]

@@ -1,4 +1,4 @@
-"""Notices when the Python state that a trace depends on has changed, so that no plan is silently stale.
+"""Notices when the Python state that a trace depends on has changed, so that its plan is not used stale.
 
 Starting from a graph, it follows every attribute, global and closure variable whose name the reachable
 code loads, and remembers the values. Checking them again is a few passes in C.
@@ -6,13 +6,18 @@ code loads, and remembers the values. Checking them again is a few passes in C.
 
 import dis
 import operator
+import pickle
+import random
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, starmap
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from flowcore.nn.module import Module, Parameter
 from flowcore.tensors.tensor import Tensor
@@ -22,20 +27,19 @@ _LIBRARIES = {*sys.stdlib_module_names, "numpy", "flowcore"}
 
 
 class Watch:
-    def __init__(self, root: object, entry: str) -> None:
-        """Watch what calling the method `entry` of `root` may read."""
-        self._names = {entry, "__call__", "__getitem__"}
-        known = 0
+    def __init__(self, root: object, *entries: str) -> None:
+        """Watch what calling the methods `entries` of `root` may read."""
+        self._names = set(entries)
+        known = -1
         # A name found late may apply to an object seen early.
         while known < len(self._names):
             known = len(self._names)
-            self._items: list[tuple[dict[str, Any], str]] = []
-            self._attributes: list[tuple[object, str]] = []
+            self._probes: list[tuple[Any, ...]] = []  # Each is a function and its arguments.
             self._contents: list[Any] = []
-            self._sized: list[Any] = []
+            self._generators: list[Any] = []
             self._seen: dict[int, object] = {}
             self._explore(root)
-        self._saved = self._values()
+        self._saved, self._drawn = self._values(), pickle.dumps(self._generators)
 
     def holds(self) -> bool:
         now = self._values()
@@ -43,13 +47,16 @@ class Watch:
             return False
         return all(map(operator.is_, now, self._saved)) or all(map(_same, now, self._saved))
 
+    def changed_names(self) -> list[str]:
+        readings = zip(self._probes, self._values(), self._saved, strict=False)
+        return [probe[-1] for probe, now, then in readings if isinstance(probe[-1], str) and not _same(now, then)]
+
+    def has_drawn(self) -> bool:
+        """Whether a random generator within reach has moved on."""
+        return pickle.dumps(self._generators) != self._drawn
+
     def _values(self) -> list[Any]:
-        return [
-            *starmap(dict.get, self._items),
-            *starmap(getattr, self._attributes),
-            *map(len, self._sized),
-            *chain.from_iterable(self._contents),
-        ]
+        return [*starmap(operator.call, self._probes), *chain.from_iterable(self._contents)]
 
     def _explore(self, root: object) -> None:
         waiting = [root]
@@ -61,24 +68,28 @@ class Watch:
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, Tensor):
-            self._attributes.append((value, "_requires_grad"))
+            self._probes.append((getattr, value, "_requires_grad"))
         elif isinstance(value, tuple | frozenset):
             yield from value
-        elif isinstance(value, list | set | dict):
+        elif isinstance(value, list | set | dict | deque):
             views: list[Any] = [value.keys(), value.values()] if isinstance(value, dict) else [value]
             self._contents += views
-            self._sized.append(value)
+            self._probes.append((len, value))
             yield from views[-1]
         elif isinstance(value, FunctionType):
             yield from self._function_parts(value)
-        elif isinstance(value, MethodType):
-            yield from (value.__func__, value.__self__)
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            yield from (getattr(value, "__func__", None), value.__self__)
         elif isinstance(value, partial):
             yield from (value.func, value.args, value.keywords)
         elif isinstance(value, property | staticmethod | classmethod):
             yield value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, type):
-            yield from self._class_parts(value)
+            yield from self._class_parts(value, constructed=True)
+        elif type(value) in (random.Random, np.random.Generator, np.random.RandomState):
+            self._generators.append(value)
+        elif value is random or value is np.random or (value is np and "random" in self._names):
+            yield random.random if value is random else np.random.random
         elif not (isinstance(value, ModuleType) and _is_library(value.__name__)):
             yield from self._object_parts(value)
 
@@ -89,38 +100,39 @@ class Watch:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # Not assigned yet.
                 yield cell.cell_contents
-                self._attributes.append((cell, "cell_contents"))
+                self._probes.append((getattr, cell, "cell_contents"))
         if not _is_library(function.__globals__.get("__name__", "")):
             yield from self._entries(function.__globals__, variables & function.__globals__.keys())
 
-    def _class_parts(self, kind: type) -> Iterator[Any]:
+    def _class_parts(self, kind: type, constructed: bool = False) -> Iterator[Any]:
         for base in kind.__mro__:
-            if not _is_library(base.__module__) or issubclass(base, Module):
-                for name in self._names & vars(base).keys():
-                    yield vars(base)[name]
-                    if isinstance(vars(base)[name], (*_PLAIN, tuple)):
-                        self._attributes.append((kind, name))
+            own = vars(base)
+            if not _is_library(base.__module__):
+                # Operators and calls reach their methods by no name.
+                special = {name for name in own if name.startswith("__") and isinstance(own[name], FunctionType)}
+                yield from self._entries(own, self._names & own.keys() | special - {"" if constructed else "__init__"})
+            elif issubclass(base, Module):
+                yield from (own[name] for name in {"__call__", *self._names} & own.keys())
 
     def _object_parts(self, value: object) -> Iterator[Any]:
-        yield type(value)
+        if id(type(value).__mro__) not in self._seen:
+            self._seen[id(type(value).__mro__)] = type(value).__mro__
+            yield from self._class_parts(type(value))
         for name in self._names.intersection(getattr(type(value), "__slots__", ())):
             if hasattr(value, name):
-                self._attributes.append((value, name))
+                self._probes.append((getattr, value, name))
                 yield getattr(value, name)
         own = getattr(value, "__dict__", None)
-        if not isinstance(own, dict):
-            return
-        # An attribute of the class can be shadowed later.
-        names = {name for name in self._names if name in own or isinstance(getattr(type(value), name, ...), _PLAIN)}
-        if isinstance(value, Module):
-            # Containers reach their layers by no name.
-            names |= {name for name, part in own.items() if isinstance(part, Module | Parameter)}
-            self._sized.append(own)
-        yield from self._entries(own, names)
+        if isinstance(own, dict):
+            # Containers reach their layers by no name, and a new attribute may be one that the code looks for.
+            layers = {name for name, part in own.items() if isinstance(part, Module | Parameter)}
+            self._probes.append((len, own))
+            yield from self._entries(own, self._names & own.keys() | layers)
 
-    def _entries(self, namespace: dict[str, Any], names: set[str] | frozenset[str]) -> list[Any]:
-        self._items += [(namespace, name) for name in names]
-        return [namespace.get(name) for name in names]
+    def _entries(self, namespace: Mapping[str, Any], names: Iterable[str]) -> Iterator[Any]:
+        for name in names:
+            self._probes.append((namespace.get, name))
+            yield namespace[name]
 
 
 def _is_library(module: str) -> bool:
@@ -146,6 +158,8 @@ def _loaded_names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
 def _same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
+    if isinstance(a, Tensor):  # What a trace has left behind cannot be read by the next.
+        return bool(a.is_lazy and b.is_lazy)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     return isinstance(a, _PLAIN) and bool(a == b)

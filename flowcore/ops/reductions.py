@@ -26,7 +26,9 @@ def _access(at: Position, x: Shape, dims: Shape, keepdim: bool) -> Access:
 def _reduction(name: str, of: Op, identity: Callable[..., Any], gradient: Callable[..., Any]) -> Op:
     def numpy(x: Any, dims: Shape, keepdim: bool) -> Any:
         assert isinstance(of.numpy, np.ufunc)
-        return of.numpy.reduce(x, dims, x.dtype, keepdims=keepdim, initial=identity(x.dtype))
+        # NumPy adds pairwise only along a contiguous dimension. Along others a float32 total soon stops growing.
+        wide = dtypes.float64 if of is pointwise.add and x.dtype.kind == "f" else x.dtype
+        return of.numpy.reduce(x, dims, wide, keepdims=keepdim, initial=identity(x.dtype)).astype(x.dtype, copy=False)
 
     return Op(
         name,

@@ -8,7 +8,7 @@ from typing import Any
 from flowcore import dtypes
 from flowcore.devices import Device
 from flowcore.runtime import trace
-from flowcore.tensors.autograd import no_grad
+from flowcore.tensors.autograd import clear_gradients, no_grad
 from flowcore.tensors.creation import tensor
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.tensor import Tensor
@@ -59,8 +59,7 @@ class Optimizer(ABC):
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._parameters():
-            parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
+        clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if trace.state.trace is not None:
@@ -103,7 +102,8 @@ class Optimizer(ABC):
         for key, (old, held) in self._numbers.items():
             if key[0] < len(self.param_groups) and (new := float(self.param_groups[key[0]][key[1]])) != old:
                 self._numbers[key] = new, held.fill_(new)
-        return [self, *[_constant(name, group[name]) for group in self.param_groups for name in self.defaults]]
+        constants = [_constant(name, group[name]) for group in self.param_groups for name in self.defaults]
+        return [self, id(self.state), *[id(group["params"]) for group in self.param_groups], *constants]
 
     def _update_all(self) -> None:
         for number, group in enumerate(self.param_groups):

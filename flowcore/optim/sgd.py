@@ -17,11 +17,13 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        *,
+        maximize: bool = False,
     ) -> None:
         if nesterov and (not momentum or dampening):
             raise ValueError("SGD: nesterov needs a momentum above 0, and no dampening")
         settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
-        super().__init__(params, {"lr": lr, **settings})
+        super().__init__(params, {"lr": lr, **settings, "maximize": maximize})
 
     def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
         state = {"momentum_buffer": zeros_like(parameter)} if group["momentum"] else {}
@@ -34,6 +36,8 @@ class SGD(Optimizer):
     @staticmethod
     def update(parameter: Tensor, gradient: Tensor, state: State, settings: Mapping[str, Any]) -> None:
         momentum, dampening, decay = settings["momentum"], settings["dampening"], settings["weight_decay"]
+        if settings["maximize"]:
+            gradient = -gradient
         if decay is not None:
             gradient = gradient + decay * parameter
         if momentum is not None:

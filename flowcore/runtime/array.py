@@ -113,8 +113,8 @@ def empty(shape: Shape, dtype: DType, device: Device) -> Array:
     return HostArray(np.ndarray(shape, dtype, host_memory(math.prod(shape) * dtype.itemsize)[0] if shape else None))
 
 
-def is_dense(spec: Spec) -> bool:
-    return spec.strides == _significant(spec.shape, row_major(spec.shape))
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    return strides == _significant(shape, row_major(shape))
 
 
 @lru_cache(4096)

@@ -52,7 +52,7 @@ def write(target: Any, source: Any) -> None:
         target.trace.write(target, source.node)
     elif isinstance(target, HostArray):
         np.copyto(target.values, source.numpy())
-    elif source.device is CPU and is_dense(target.spec):
+    elif source.device is CPU and is_dense(target.shape, target.spec.strides):
         target.upload(source.values)
     else:
         source = source.to(CPU if source.storage is target.storage else target.device).to(target.device)

@@ -51,8 +51,10 @@ def check_writeable(*values: Array | Lazy) -> None:
 
 def _check_writes(written: Sequence[Array], arguments: Sequence[Array]) -> None:
     check_writeable(*written)
-    storages = {array.storage for array in written}
-    if sum([array.storage in storages for array in arguments]) > len(storages):
+    # Two tensors made from one NumPy array have a storage each, but the same address.
+    storages, addresses = {array.storage for array in written}, {array.address for array in written if all(array.shape)}
+    sharers = sum([array.storage in storages or array.address in addresses for array in arguments])
+    if sharers > len(storages) or len(addresses) < sum([all(array.shape) for array in written]):
         raise RuntimeError(
             "a compiled step writes to a tensor that shares memory with another of its tensors: clone() one of them"
         )

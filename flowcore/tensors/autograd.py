@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 from flowcore.ordering import reachable
 from flowcore.runtime import trace
@@ -13,6 +14,9 @@ from flowcore.runtime.dispatch import Value
 
 if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 Pullback = Callable[..., Sequence["Tensor | None"]]
 """(which operands want a gradient, cotangent, result, *operands) to a gradient for each operand."""
@@ -29,22 +33,39 @@ def is_grad_enabled() -> bool:
     return mode.recording
 
 
-@contextmanager
-def _recording(enabled: bool) -> Iterator[None]:
-    outer, mode.recording = mode.recording, enabled
-    try:
-        yield
-    finally:
-        mode.recording = outer
+class _Switch:
+    """A context manager, or a decorator of functions, that turns recording on or off."""
+
+    enabled: bool
+
+    def __init__(self) -> None:
+        self._outer: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(mode.recording)
+        mode.recording = self.enabled
+
+    def __exit__(self, *error: object) -> None:
+        mode.recording = self._outer.pop()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        if inspect.isgeneratorfunction(function):
+            raise TypeError(f"{type(self).__name__} cannot decorate a generator: use `with` between its yields")
+
+        @wraps(function)
+        def switched(*args: P.args, **kwargs: P.kwargs) -> R:
+            with type(self)():
+                return function(*args, **kwargs)
+
+        return switched
 
 
-def no_grad() -> Any:
-    """A context manager, or a decorator, under which no gradients are recorded."""
-    return _recording(False)
+class no_grad(_Switch):
+    enabled = False
 
 
-def enable_grad() -> Any:
-    return _recording(True)
+class enable_grad(_Switch):
+    enabled = True
 
 
 class Step:
@@ -78,6 +99,11 @@ def gradients(root: Tensor, cotangent: Tensor, retain_graph: bool = False) -> di
                     gradient = gradient.sum_to_size(operand.shape).to(operand.dtype)
                     pending[source] = pending[source] + gradient if source in pending else gradient
     return pending
+
+
+def clear_gradients(leaves: Iterable[Tensor], set_to_none: bool) -> None:
+    for leaf in leaves:
+        leaf.grad = None if set_to_none or leaf.grad is None else leaf.grad.zero_()
 
 
 def _recall(step: Step, retain_graph: bool) -> list[Any]:

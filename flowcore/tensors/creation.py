@@ -28,7 +28,8 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Te
     if not isinstance(data, Tensor):
         if not is_array(data):
             return tensor(data, dtype, device)
-        array = HostArray.of(data if dtype is None else np.asarray(data, dtype))
+        convert = dtype is not None and np.asarray(data).dtype not in dtypes.SUPPORTED
+        array = HostArray.of(np.asarray(data, dtype) if convert else data)
         # A graph could not tell an array that build makes on each call from one that lasts.
         array.writeable &= trace.state.trace is None
         data = Tensor(array)

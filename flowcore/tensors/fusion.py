@@ -40,8 +40,7 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         leaves, structure = trees.flatten((args, kwargs))
         device = common_device(function.__name__, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
-        # A NumPy scalar is an option, such as a stride.
-        leaves = [as_tensor(leaf, device=device) if hasattr(leaf, "__dlpack__") else leaf for leaf in leaves]
+        leaves = [as_tensor(leaf, device=device) if _is_foreign(leaf) else leaf for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         call = _Call(function, structure, tuple([None if isinstance(x, Tensor) else (type(x), x) for x in leaves]))
         if state.trace is not None:
@@ -51,6 +50,11 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
         return cast(R, results[0]._record(function.__name__, partial(_pull_back, call), tensors) if results else None)
 
     return run
+
+
+def _is_foreign(leaf: Any) -> bool:
+    """Whether it is another library's array. A NumPy scalar is not: it is an option, such as a stride."""
+    return hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor)
 
 
 def _specs(tensors: Sequence[Any]) -> tuple[Spec, ...]:

@@ -57,6 +57,10 @@ class Tensor:
     def ndim(self) -> int:
         return len(self._value.shape)
 
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self._value, trace.Lazy)
+
     # Applying ops
 
     def apply(self, op: Op, *others: Tensor, **attrs: Any) -> Tensor:
@@ -70,10 +74,11 @@ class Tensor:
 
     def _record(self, name: str, pullback: Pullback, operands: Sequence[Tensor]) -> Tensor:
         """Note that this new tensor was computed from `operands`, if they want a gradient."""
-        if autograd.mode.recording and self.dtype.kind == "f" and any(x._requires_grad for x in operands):
+        if autograd.mode.recording and self.dtype.kind == "f":
             for operand in operands:
                 operand._check_view()
-            self.grad_fn, self._requires_grad = Step(name, pullback, self, operands), True
+            if any(operand._requires_grad for operand in operands):
+                self.grad_fn, self._requires_grad = Step(name, pullback, self, operands), True
         return self
 
     def _read(self) -> Value:
@@ -205,7 +210,7 @@ class Tensor:
         if trace.state.trace is None:
             self._value, self._viewed_at = self._operand(other)._read(), None
         elif other._read() is not self._read():
-            self.detach().copy_(other)
+            raise RuntimeError("a graph cannot assign to .data: write with .data.copy_(...) instead")
 
     # Converting
 
@@ -226,6 +231,9 @@ class Tensor:
             result = moved._record("to", lambda wanted, g, y, x: [g.to(x.device)], [result])
         return result
 
+    def type(self, dtype: DType) -> Tensor:
+        return self.to(dtype=dtype)
+
     def cpu(self) -> Tensor:
         return self.to(CPU)
 
@@ -237,7 +245,8 @@ class Tensor:
 
     def contiguous(self) -> Tensor:
         value = self._read()
-        return self if isinstance(value, trace.Lazy) or is_dense(value.spec) else self.clone()
+        strides = value.node.strides if isinstance(value, trace.Lazy) else value.spec.strides
+        return self if strides is None or is_dense(self.shape, strides) else self.clone()
 
     def new_full(self, size: Sequence[int], fill_value: Number) -> Tensor:
         return self._source(sources.full, self.device, shape=tuple(size), value=fill_value, dtype=self.dtype)
@@ -274,6 +283,12 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self._concrete("np.asarray"), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._concrete("DLPack export").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()  # From a GPU, the export is a copy on the host.
 
     def __bool__(self) -> bool:
         return bool(self._single("`if tensor:`"))
@@ -360,7 +375,6 @@ class Tensor:
     amax, amin, argmax = reductions.amax, reductions.amin, reductions.argmax
     max, any, all = reductions.largest, reductions.any_true, reductions.all_true
 
-    type = to
     float, double = _converter(dtypes.float32), _converter(dtypes.float64)
     int, long, bool = _converter(dtypes.int32), _converter(dtypes.int64), _converter(dtypes.bool_)
 

@@ -62,6 +62,8 @@ CASES = {
     "in_place": Case(lambda m, F, a, b: (a * 1).mul_(b).add_(a, alpha=2).relu_(), [(5, 3), (3,)]),
     "sums": Case(lambda m, F, x: (x.sum(), x.sum(1), x.sum((0, 2), keepdim=True), x.mean(-1)), [(3, 19, 21)]),
     "long_sums": Case(lambda m, F, x: (x.mean(), x.mean((0, 2)), x.mean(0)), [(301, 3, 101)]),
+    "short_sum_in_long_sum": Case(lambda m, F, x: x.sum(1).sum(), [(2, 2, 9)]),
+    "mean_of_pool": Case(lambda m, F, x: F.max_pool2d(x, 2).mean(), [(2, 3, 8, 8)]),
     "amax_amin": Case(lambda m, F, x: (x.amax(0), x.amin(1, keepdim=True), x.max()), [(5, 37)]),
     "amax_of_ties": Case(lambda m, F, x: (x.amax(1), *x.max(0)), [TIES], False),
     "argmax": Case(lambda m, F, x: (x.argmax(), x.argmax(1), *x.max(0, keepdim=True)), [(21, 6)]),
@@ -92,6 +94,9 @@ CASES = {
     "cross_entropy_per_pixel": Case(
         lambda m, F, x, y: F.cross_entropy(x, y, reduction="none", ignore_index=1),
         [(2, 20, 2), labels([1, 19], [0, 4])],
+    ),
+    "cross_entropy_mean_over_pixels": Case(
+        lambda m, F, x, y: F.cross_entropy(x, y), [(4, 4, 5, 5), np.arange(100).reshape(4, 5, 5) % 7 % 4]
     ),
     "nll": Case(lambda m, F, x, y: F.nll_loss(x, y, reduction="sum"), [(3, 4), labels(3, 0, 1)]),
     "mse": Case(lambda m, F, a, b: F.mse_loss(a, b), [(7, 3), (7, 3)]),

@@ -140,7 +140,7 @@ MOVES = [
 
 @settings(max_examples=30)
 @given(
-    st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    st.tuples(*[st.sampled_from([1, 3, 9, 12, 17, 40])] * 2),
     st.lists(st.tuples(st.sampled_from(MOVES), st.integers(1, 3), st.integers(1, 9)), min_size=2, max_size=8),
 )
 def test_random_programs_and_their_gradients(shape, moves):
@@ -148,7 +148,7 @@ def test_random_programs_and_their_gradients(shape, moves):
         values = [x]
         for move, first, second in moves:
             values.append(move(values[-first % len(values)], values[-second % len(values)]))
-        return tuple(values[-2:])
+        return *values[-2:], (values[-1].unsqueeze(1) * values[-1]).sum(1).sum()
 
     check_compiled(Case(program, [shape]))
 

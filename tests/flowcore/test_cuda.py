@@ -103,8 +103,8 @@ def test_the_emulator_has_the_drivers_methods():
     assert methods(EmulatedDriver) == methods(Driver)
 
 
-def test_the_driver_calls_cupy_as_cupy_expects(cupy, monkeypatch):
-    """Each call gets as far as CUDA itself, past Python's checks of names and arguments."""
+def test_the_driver_calls_names_that_cupy_has(cupy, monkeypatch):
+    """Each call gets as far as CUDA itself. That is before CuPy looks at a launch's arguments."""
     if install.driver_version():
         assert (flow.ones(3, device="cuda") * 2).tolist() == [2, 2, 2]
         return

@@ -1,5 +1,6 @@
 import copy
 import random
+import threading
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -101,7 +102,7 @@ class Scaled(nn.Module):
         return self.finish(self.layers(x)) * (SCALE if self.training else 5)
 
     def finish(self, x):
-        return x * self.settings.factor + sum(self.extras) + self.offset
+        return x * self.settings.factor + sum(self.extras) + self.offset + getattr(self.settings, "shift", 0)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,8 @@ class Scaled(nn.Module):
         lambda m, patch: m.eval(),
         lambda m, patch: patch.setattr(m.settings, "factor", 3.0),
         lambda m, patch: m.extras.append(4.0),
+        lambda m, patch: setattr(m.settings, "shift", 3.0),
+        lambda m, patch: patch.setattr(Scaled, "finish", lambda self, x: x),
         lambda m, patch: setattr(m, "offset", 1),
         lambda m, patch: patch.setattr(Scaled, "offset", 2),
         lambda m, patch: patch.setitem(globals(), "SCALE", 7),
@@ -155,7 +158,7 @@ def test_plans_are_bounded_and_endless_retracing_warns(monkeypatch):
     monkeypatch.setattr(graph_module, "MAX_PLANS", 9)
     settings = SimpleNamespace()
     graph = Function(lambda x: x + settings.number)
-    with pytest.warns(UserWarning, match="Pass that value in as a tensor"):
+    with pytest.warns(UserWarning, match="because number keeps changing"):
         for settings.number in range(12):
             assert graph(flow.zeros(())).item() == settings.number
     assert len(plans_of(graph)) == 9
@@ -199,6 +202,8 @@ def test_unsafe_writes_are_refused():
         Function(lambda a: a.add_(1))(frozen)
     with pytest.raises(RuntimeError, match="read-only"):
         Function(lambda: flow.from_numpy(np.zeros(2)).add_(1))()
+    with pytest.raises(RuntimeError, match="shares memory"):
+        Function(lambda a, b: [a.add_(1), b.add_(1)])(x, x.numpy())
     assert (x == 1).all()
 
 
@@ -223,6 +228,8 @@ def test_a_bad_label_is_named_and_changes_nothing(label, device, capsys):
         (lambda x: (x, 3), NotImplementedError, "output_1 has type int"),
         (lambda x: x * random.random(), RuntimeError, "drew from random"),
         (lambda x: x * np.random.rand(), RuntimeError, "drew from random"),
+        (lambda x, rng=np.random.default_rng(0): x * rng.normal(), RuntimeError, "drew from random"),  # noqa: B008
+        (lambda x: setattr(x, "data", x * 2), RuntimeError, "cannot assign to .data"),
         (lambda x: x * flow.rand(3), NotImplementedError, "draw outside"),
         (lambda x: nn.Parameter(x), RuntimeError, "make layers in __init__"),
         (lambda x: Function(flow.relu)(x), RuntimeError, "inside another graph"),
@@ -277,3 +284,73 @@ def test_debug_prints_the_stages_and_what_they_made(capsys):
     assert all(part in printed for part in ("= relu: float32[4, 3]", "cluster [4, 3]", "arena:", "define void @kernel"))
     graph(X)
     assert not capsys.readouterr().out
+
+
+class Stateful(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.register_buffer("total", flow.zeros(()))
+        self.fresh, self.step = True, forward
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def test_a_build_that_changes_what_it_reads_is_not_replayed():
+    def count(self, x):
+        if self.fresh:
+            self.total.zero_()
+            self.fresh = False
+        return self.total.add_(x)
+
+    graph = Function(Stateful(count))
+    for _ in range(2):
+        graph.function.fresh = True
+        assert [graph(flow.ones(())).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_an_activation_kept_in_an_attribute_settles_on_one_plan():
+    def keep(self, x):
+        self.hidden = x * 2
+        return self.hidden + 1
+
+    graph = Function(Stateful(keep))
+    assert [graph(flow.tensor(n)).item() for n in range(12)] == list(range(1, 25, 2))
+    assert len(plans_of(graph)) == 1
+
+
+def test_replacing_a_buffer_is_refused_and_keeps_it():
+    model = Stateful(lambda self, x: setattr(self, "total", self.total + x))
+    with pytest.raises(RuntimeError, match=r"self\.total\.copy_"):
+        Function(model)(flow.ones(()))
+    assert model.state_dict()["total"].item() == 0
+
+
+def test_replacing_an_optimizers_parameters_or_state_takes_effect():
+    step = Train(nn.Linear(3, 2))
+    step(X, Y)
+    twin = Train(copy.deepcopy(step.model))
+    optimizer_of(step).state = {}
+    assert [step(X, Y).item() for _ in range(2)] == [twin(X, Y).item() for _ in range(2)]
+    optimizer_of(step).param_groups[0]["params"] = [step.model.bias]
+    before = weights(step.model)[0]
+    step(X, Y)
+    assert (weights(step.model)[0] == before).all()
+
+
+def test_inputs_get_gradients_but_what_lies_behind_them_cannot():
+    graph, x = Function(lambda x: (x * x).sum().backward() or x.grad), flow.ones(2, requires_grad=True)
+    assert graph(x).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="compute the input in build"):
+        graph(x * 2)
+
+
+def test_draws_by_another_thread_are_not_the_builds():
+    other = threading.Thread(target=np.random.rand)
+    assert Function(lambda x: other.start() or other.join() or x + 1)(flow.ones(1)).tolist() == [2]
+
+
+def test_contiguous_copies_a_strided_input_as_in_eager_mode():
+    x = flow.ones(2, 3)
+    Function(lambda x: x.contiguous().mul_(2))(x.T)
+    assert (x == 1).all()

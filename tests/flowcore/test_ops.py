@@ -95,3 +95,5 @@ def test_polynomials_are_within_three_ulps(name, low, high):
 def test_a_long_sum_does_not_drift():
     tenths = np.full(5_000_000, 0.1, np.float32)
     assert Function(flow.sum)(tenths).item() == pytest.approx(500_000, rel=1e-4)
+    for total in (flow.sum(tenths.reshape(-1, 2), 0), Function(lambda x: x.sum(0))(tenths.reshape(-1, 2))):
+        assert total.tolist() == pytest.approx([250_000] * 2, rel=1e-3)

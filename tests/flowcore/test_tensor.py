@@ -21,6 +21,7 @@ def test_as_tensor_shares_memory_and_tensor_copies():
     shared[1:] += 2
     assert (array.tolist(), copied.tolist()) == ([0, 2, 2], [0, 0, 0])
     assert np.shares_memory(np.asarray(shared), array)
+    assert np.shares_memory(np.from_dlpack(shared), array)
 
 
 def test_arrays_work_wherever_tensors_do(device):
@@ -84,6 +85,11 @@ def test_a_write_that_would_corrupt_a_gradient_is_an_error():
     y.mul_(2)
     with pytest.raises(RuntimeError, match="before its base was changed"):
         row.sum()
+    total = flow.zeros(2, 2)
+    flat = total.view(4)
+    total += w
+    with pytest.raises(RuntimeError, match="before its base was changed"):
+        flat.sum()
 
 
 def test_reading_and_printing():

@@ -44,7 +44,7 @@ def torch_lenet():
     "settings",
     [
         {"lr": 0.02, "momentum": 0.9},
-        {"lr": 0.1, "momentum": 0},
+        {"lr": 0.01, "momentum": 0, "maximize": True},
         {"lr": 0.05, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.01},
         {"lr": 0.05, "momentum": 0.8, "nesterov": True},
     ],

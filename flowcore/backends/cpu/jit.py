@@ -80,9 +80,8 @@ def _machine(target: Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     architecture = llvm.Target.from_triple(llvm.get_process_triple())
-    return architecture.create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
+    # The large code model: code and constants are mapped apart, and can land more than 2 GB from each other.
+    return architecture.create_target_machine(target.cpu, target.features, opt=2, codemodel="large", jit=True)
 
 
 @cache
