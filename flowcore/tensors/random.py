@@ -38,13 +38,15 @@ def manual_seed(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def rand(*size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False) -> Tensor:
+def rand(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
     """Uniform in [0, 1)."""
-    return _draw("rand", lambda source: source.random(sizes(size), dtype), device).requires_grad_(requires_grad)
+    return _draw("rand", lambda source: source.random(sizes(size), dtype or dtypes.float32), device).requires_grad_(
+        requires_grad
+    )
 
 
-def randn(*size: Any, dtype: DType = dtypes.float32, device: Where = None, requires_grad: bool = False) -> Tensor:
-    drawn = _draw("randn", lambda source: source.standard_normal(sizes(size), dtype), device)
+def randn(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
+    drawn = _draw("randn", lambda source: source.standard_normal(sizes(size), dtype or dtypes.float32), device)
     return drawn.requires_grad_(requires_grad)
 
 

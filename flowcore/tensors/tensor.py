@@ -221,7 +221,7 @@ class Tensor:
                 device, dtype = target.device, target.dtype
             elif isinstance(target, str | Device):
                 device = target
-            elif target is not None:
+            elif not isinstance(target, bool | None):
                 dtype = target
         result = self
         if dtype is not None and self.dtype != dtype:

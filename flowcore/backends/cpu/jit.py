@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 
 from flowcore.backends.cpu.target import Target, host
 
-FORMAT = 1
+FORMAT = 2
 """Part of every key. Raise it when the same source would compile, or be stored, differently."""
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
