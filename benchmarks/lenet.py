@@ -1,4 +1,4 @@
-"""LeNet on Fashion-MNIST beside PyTorch: the step, loading, a whole epoch, and other networks' steps.
+"""LeNet on Fashion-MNIST beside PyTorch and JAX: the step, loading, a whole epoch, and other networks' steps.
 
 Name the cases to run only those. The dataset comes from `FLOW_DATA`, and is downloaded if it is missing.
 """
@@ -86,6 +86,45 @@ def eager_job(network: Network, shape: tuple[int, ...], library: str, channels_l
     return partial(eager_step(m, m.compile(model) if compiled else model), images, labels)
 
 
+def jax_job(network: Network, shape: tuple[int, ...]) -> Job:
+    """The same layers and update under `jax.jit`, with channels last, which suits XLA best."""
+    import jax
+
+    from flowcore import nn
+
+    layers, (images, labels) = list(network(nn)), batch(shape)
+
+    def apply(layer: Any, x: Any, weight: Any = None, bias: Any = None) -> Any:
+        if isinstance(layer, nn.Conv2d):
+            padding, order = [(size, size) for size in layer.padding], ("NHWC", "HWIO", "NHWC")
+            return jax.lax.conv_general_dilated(x, weight, layer.stride, padding, dimension_numbers=order) + bias
+        if isinstance(layer, nn.MaxPool2d):
+            window, step = ((1, size, size, 1) for size in (layer.kernel_size, layer.stride))
+            return jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, step, "VALID")
+        if isinstance(layer, nn.Linear):
+            return x @ weight + bias
+        return jax.nn.relu(x) if isinstance(layer, nn.ReLU) else x.reshape(len(x), -1)
+
+    def loss(weights: Any, x: Any, labels: Any) -> Any:
+        for layer, own in zip(layers, weights, strict=True):
+            x = apply(layer, x, *own)
+        return -jax.numpy.take_along_axis(jax.nn.log_softmax(x), labels[:, None], 1).mean()
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(weights: Any, velocity: Any, images: Any, labels: Any) -> Any:
+        velocity = jax.tree.map(lambda v, g: MOMENTUM * v + g, velocity, jax.grad(loss)(weights, images, labels))
+        return jax.tree.map(lambda w, v: w - LR * v, weights, velocity), velocity
+
+    weights = [[p.numpy().T.copy() for p in layer.parameters()] for layer in layers]
+    state = jax.device_put([weights, jax.tree.map(np.zeros_like, weights)])
+    data = jax.device_put((images.transpose(0, 2, 3, 1), labels))
+
+    def job() -> None:
+        state[:] = jax.block_until_ready(step(*state, *data))
+
+    return job
+
+
 def steps(name: str, network: Network, shape: tuple[int, ...], target: float) -> None:
     torch = partial(eager_job, network, shape, "torch")
     contenders: dict[str, Contender] = {
@@ -94,6 +133,7 @@ def steps(name: str, network: Network, shape: tuple[int, ...], target: float) ->
         "torch channels-last": partial(torch, True, False),
         "torch.compile": partial(torch, False, True),
         "torch.compile channels-last": partial(torch, True, True),
+        "jax.jit": partial(jax_job, network, shape),
     }
     report(f"{name} step, batch {shape[0]}", race(contenders), "flowcore nn.Graph", target)
 
@@ -128,7 +168,7 @@ def loading_job(library: str, workers: int = 0) -> Job:
 
 def loading() -> None:
     contenders: dict[str, Contender] = {"flowdata": partial(loading_job, "flowdata")}
-    contenders |= {f"torch, {n} workers": partial(loading_job, "torch.utils.data", n) for n in (0, 2, 4)}
+    contenders |= {f"torch, {n} workers": partial(loading_job, "torch.utils.data", n) for n in (0, 2)}
     report("Loading 60,000 Fashion-MNIST images, shuffled, batch 256", race(contenders), "flowdata", 30)
 
 

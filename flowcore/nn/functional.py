@@ -26,7 +26,12 @@ def pair(name: str, value: Pair, least: int = 1) -> Shape:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return as_tensor(input).relu_() if inplace else as_tensor(input).relu()
+    return as_tensor(input).relu_() if inplace else _relu(input)
+
+
+@fused
+def _relu(input: Tensor) -> Tensor:
+    return input.relu()
 
 
 @fused
