@@ -51,6 +51,11 @@ def test_initial_weights_fill_pytorchs_range():
         assert 0.08 < values.max() <= 0.1
 
 
+def test_normal_initialisation_has_its_mean_and_spread():
+    values = nn.init.normal_(nn.Parameter(flow.zeros(10_000)), 3, 0.5).numpy()
+    assert (values.mean(), values.std()) == pytest.approx((3, 0.5), abs=0.02)
+
+
 def test_sgd_follows_its_formula():
     p = nn.Parameter(flow.tensor([1.0]))
     optimizer = optim.SGD([p], lr=0.5, momentum=0.5, weight_decay=1)
