@@ -16,14 +16,16 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _isolated_folders(tmp_path_factory):
-    """No test reads or fills the user's own kernel cache or datasets, or reaches a real mirror."""
+def _isolated(tmp_path_factory):
+    """No test reads or fills the user's own kernel cache or datasets, or reaches a real mirror or GPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLOW_CACHE", str(tmp_path_factory.mktemp("kernels")))
         patch.setenv("FLOW_DATA", str(tmp_path_factory.mktemp("datasets")))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("FLOW_MIRROR", raising=False)
         patch.setattr(FashionMNIST, "mirrors", [])
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(install, "driver_version", lambda: 0)
         yield
 
 

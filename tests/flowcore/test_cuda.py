@@ -103,11 +103,8 @@ def test_the_emulator_has_the_drivers_methods():
     assert methods(EmulatedDriver) == methods(Driver)
 
 
-def test_the_driver_calls_names_that_cupy_has(cupy, monkeypatch):
+def test_the_driver_calls_names_that_cupy_has(cupy):
     """Each call gets as far as CUDA itself. That is before CuPy looks at a launch's arguments."""
-    if install.driver_version():
-        assert (flow.ones(3, device="cuda") * 2).tolist() == [2, 2, 2]
-        return
     with pytest.raises(RuntimeError, match="no NVIDIA driver") as caught:
         Driver(0)
     assert isinstance(caught.value.__cause__, cupy.cuda.runtime.CUDARuntimeError)
