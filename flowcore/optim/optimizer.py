@@ -7,9 +7,10 @@ from typing import Any
 
 from flowcore import dtypes
 from flowcore.devices import Device
+from flowcore.dtypes import Shape
 from flowcore.runtime import trace
 from flowcore.tensors.autograd import clear_gradients, no_grad
-from flowcore.tensors.creation import tensor
+from flowcore.tensors.creation import full, tensor
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.tensor import Tensor
 
@@ -33,8 +34,8 @@ class Optimizer(ABC):
             self.add_param_group(group)
 
     @abstractmethod
-    def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
-        """The tensors that `update` needs for `parameter`, before its first step."""
+    def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> dict[str, tuple[Shape, float]]:
+        """The shape and first value of each tensor that `update` needs. They take the dtype of `parameter`."""
 
     @staticmethod
     @abstractmethod
@@ -118,10 +119,11 @@ class Optimizer(ABC):
 
     def _state_of(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
         state = self.state.setdefault(parameter, {})
-        for name, initial in self.initial_state(parameter, group).items():
-            held = state.setdefault(name, initial)
-            if (held.device, held.dtype) != (initial.device, initial.dtype):
-                held.data = held.to(initial)
+        for name, (shape, value) in self.initial_state(parameter, group).items():
+            if name not in state:
+                state[name] = full(shape, value, dtype=parameter.dtype, device=parameter.device)
+            elif (state[name].device, state[name].dtype) != (parameter.device, parameter.dtype):
+                state[name].data = state[name].to(parameter)
         return state
 
     def _setting(self, group: int, name: str, device: Device) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from flowcore.dtypes import Shape
 from flowcore.optim.optimizer import Optimizer, State
-from flowcore.tensors.creation import zeros, zeros_like
 from flowcore.tensors.tensor import Tensor
 
 
@@ -25,12 +25,11 @@ class SGD(Optimizer):
         settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
         super().__init__(params, {"lr": lr, **settings, "maximize": maximize})
 
-    def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> State:
-        state = {"momentum_buffer": zeros_like(parameter)} if group["momentum"] else {}
+    def initial_state(self, parameter: Tensor, group: Mapping[str, Any]) -> dict[str, tuple[Shape, float]]:
+        state = {"momentum_buffer": (parameter.shape, 0.0)} if group["momentum"] else {}
         if state and group["dampening"]:
             # The first gradient is not dampened.
-            is_underway = "momentum_buffer" in self.state[parameter]
-            state["started"] = zeros((), dtype=parameter.dtype, device=parameter.device).fill_(is_underway)
+            state["started"] = ((), float("momentum_buffer" in self.state[parameter]))
         return state
 
     @staticmethod
