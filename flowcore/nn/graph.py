@@ -106,11 +106,13 @@ class Graph:
     def _modules(self) -> dict[str, Module]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
 
+    def _trained(self) -> list[Tensor]:
+        return [parameter for optimizer in self._optimizers for parameter in optimizer._parameters()]
+
     def _device(self, leaves: list[Any]) -> Device:
         """Where arrays go: to the first parameter or buffer, or else to the first tensor among the inputs."""
         held = [tensor for module in self._modules().values() for tensor in (*module.parameters(), *module.buffers())]
-        trained = [parameter for optimizer in self._optimizers for parameter in optimizer._parameters()]
-        return next((x.device for x in (*held, *trained, *leaves) if isinstance(x, Tensor)), CPU)
+        return next((x.device for x in (*held, *self._trained(), *leaves) if isinstance(x, Tensor)), CPU)
 
     def _check_leaves(self, side: str, leaves: list[Any], structure: trees.Structure) -> None:
         for number, leaf in enumerate(leaves):
@@ -171,8 +173,7 @@ class Graph:
             raise RuntimeError(
                 "backward() cannot reach what an input was computed from: compute the input in build, or detach() it"
             )
-        trained = [parameter for optimizer in self._optimizers for parameter in optimizer._parameters()]
-        if trained and trace.gradients.keys().isdisjoint(trained):
+        if (trained := self._trained()) and trace.gradients.keys().isdisjoint(trained):
             raise RuntimeError(
                 f"no parameter of {self.name}'s optimizers got a gradient: build did not call backward() on a loss, "
                 "or the optimizers hold another model's parameters"

@@ -38,6 +38,7 @@ class Watch:
             self._contents: list[Any] = []
             self._generators: list[Any] = []
             self._seen: dict[int, object] = {}
+            self._instance_types: set[type] = set()
             self._explore(root)
         self._saved, self._drawn = self._values(), pickle.dumps(self._generators)
 
@@ -110,13 +111,15 @@ class Watch:
             if not _is_library(base.__module__):
                 # Operators and calls reach their methods by no name.
                 special = {name for name in own if name.startswith("__") and isinstance(own[name], FunctionType)}
-                yield from self._entries(own, self._names & own.keys() | special - {"" if constructed else "__init__"})
+                if not constructed:
+                    special.discard("__init__")
+                yield from self._entries(own, (self._names & own.keys()) | special)
             elif issubclass(base, Module):
                 yield from (own[name] for name in {"__call__", *self._names} & own.keys())
 
     def _object_parts(self, value: object) -> Iterator[Any]:
-        if id(type(value).__mro__) not in self._seen:
-            self._seen[id(type(value).__mro__)] = type(value).__mro__
+        if type(value) not in self._instance_types:
+            self._instance_types.add(type(value))
             yield from self._class_parts(type(value))
         for name in self._names.intersection(getattr(type(value), "__slots__", ())):
             if hasattr(value, name):

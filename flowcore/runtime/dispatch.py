@@ -61,12 +61,11 @@ def write(target: Any, source: Any) -> None:
 
 def common_device(name: str, values: Sequence[Any]) -> Device:
     """A 0-d value on the CPU goes with any device."""
-    device: Device = CPU
     devices = {value.device for value in values if value.shape or value.device is not CPU}
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(f"{name}: expected tensors on one device, got {listed}. Move them with .to(device)")
-    return devices.pop() if devices else device
+    return devices.pop() if devices else CPU
 
 
 def _gpu_view(op: Op, array: GpuArray, shape: tuple[int, ...], attrs: dict[str, Any]) -> GpuArray | None:
