@@ -2,7 +2,7 @@
 
 A dataset may define `__getbatch__(indices)`, which takes a 1-D int64 array and returns exactly
 `default_collate([self[i] for i in indices])`, or NotImplemented to be read sample by sample. It must not
-draw from the global generators, which are not seeded for it.
+draw from the global generators, which are not seeded for it: `flowdata.draws` has each sample's own numbers.
 """
 
 import array
@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from flowdata import draws
 from flowdata.arrays import (
     fields,
     in_one_library,
@@ -132,9 +133,11 @@ class ConcatDataset(Dataset[T_co]):
             return NotImplemented
         starts = np.array([0, *self.cumulative_sizes])
         owners = starts.searchsorted(indices, side="right") - 1
-        batches = []
+        batches, streams = [], draws.current(len(indices))
         for part in np.bincount(owners).nonzero()[0]:
-            batches.append(read_batch(self.datasets[part], indices[owners == part] - starts[part]))
+            rows = owners == part
+            with streams.select(rows).active():
+                batches.append(read_batch(self.datasets[part], indices[rows] - starts[part]))
             if batches[-1] is NotImplemented:
                 return NotImplemented
         if len(batches) == 1:

@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from flowdata.arrays import map_arrays, map_leaves
 from flowdata.collate import default_collate
 from flowdata.datasets import is_stream
+from flowdata.draws import draws_at
 from flowdata.epochs import carried_over, index_epoch, stream_epoch
 from flowdata.order import epochs_of, generators_of, plan_epoch, set_epochs
 from flowdata.pools import InlinePool, Pool, ThreadPool
@@ -317,7 +318,8 @@ class LoaderIterator:
             moved = perf_counter()
             if loader.batch_transform:
                 seed = mix(*reply.place, reply.salt, "batch_transform")
-                batch = self._generators.borrow(seed, loader.batch_transform, batch)
+                with draws_at(reply.place, reply.size, "batch_transform", lambda: reply.salt).active():
+                    batch = self._generators.borrow(seed, loader.batch_transform, batch)
         except StopIteration as error:
             raise RuntimeError("DataLoader: user code raised StopIteration, which would cut the epoch short") from error
         finally:

@@ -1,6 +1,7 @@
 """A reader turns a job into a batch. The same one runs inline, on a thread and in a worker process."""
 
 import copy
+import re
 import reprlib
 import sys
 from collections.abc import Callable, Iterator
@@ -12,15 +13,17 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from flowdata.arrays import checksum
+from flowdata.arrays import checksum, library_of, map_leaves
 from flowdata.collate import Allocator, Collator, default_collate, is_large
 from flowdata.datasets import (
     all_parts,
+    as_numbers,
     has_bulk_reader,
     is_stream,
     prepare_for_batches,
     read_batch,
 )
+from flowdata.draws import Draws, Scope, draws_at
 from flowdata.seeding import Generators, Place, held_generators
 from flowdata.stats import TransformProbe
 from flowdata.worker_info import current, open_stream
@@ -59,6 +62,13 @@ class IndexJob(NamedTuple):
     def __str__(self) -> str:
         return f"indices {_brief.repr(_keys(self.indices))}"
 
+    def draws(self) -> Draws:
+        return draws_at(self.place, len(self.indices), "sample", self._numbers)
+
+    def _numbers(self) -> Any:
+        numbers = as_numbers(self.indices)
+        return list(map(_number_of, self.indices)) if numbers is None else numbers
+
 
 class StreamJob(NamedTuple):
     """Asks for a shard's next batch. The epoch's first job has a cursor to start from."""
@@ -86,6 +96,8 @@ class Reply:
     place: Place
     salt: int = 0
     """The first index or the shard, so that ranks and shards at the same place draw differently."""
+    size: int = 0
+    """How many samples the batch holds."""
     has_batch: bool = False
     batch: Any = None
     error: BaseException | None = None
@@ -172,13 +184,14 @@ class IndexReader(Reader):
         return held_generators({**roots, "collate_fn": self.recipe.collate_fn})
 
     def fill(self, reply: Reply, job: IndexJob) -> None:
-        if len(job.indices) and isinstance(first := job.indices[0], (int, np.integer)):
-            reply.salt = int(first)
+        reply.size = len(job.indices)
+        reply.salt = _number_of(job.indices[0]) if reply.size else 0
         failure = None
         if self._whole is not None:
             start = perf_counter()
             try:
-                batch = self.probe.run(read_batch, self._whole, job.indices)
+                with job.draws().active():
+                    batch = self.probe.run(read_batch, self._whole, job.indices)
             except Exception as error:
                 batch, failure = NotImplemented, error
             if batch is not NotImplemented:
@@ -194,22 +207,24 @@ class IndexReader(Reader):
 
     def _load(self, reply: Reply, job: IndexJob, failure: Exception | None) -> None:
         start, collator = perf_counter(), Collator(len(job.indices), self.empty)
-        samples = self.probe.run(self._read, reply, job, collator, failure)
-        reply.read = perf_counter() - start
-        if not reply.skipped or samples:
-            self.collate(reply, collator, samples, job)
+        with job.draws().active() as scope:
+            samples = self.probe.run(self._read, reply, job, collator, scope, failure)
+            reply.read, reply.size = perf_counter() - start, len(job.indices) - len(reply.skipped)
+            if not reply.skipped or samples:
+                scope.row = None
+                self.collate(reply, collator, samples, job)
 
-    def _read(self, reply: Reply, job: IndexJob, collator: Collator, failure: Exception | None) -> Any:
+    def _read(self, reply: Reply, job: IndexJob, collator: Collator, scope: Scope, failure: Exception | None) -> Any:
         """Read the samples. If a bulk read has failed, reading them singly finds the one to blame."""
         dataset, keys, bulk = self.dataset, _keys(job.indices), self._bulk
         if bulk and not failure:
             try:
                 return dataset.__getitems__(keys)
             except Exception as error:
-                failure = error
+                failure, scope.draws = error, job.draws()
         samples: list[Any] = []
         reply.skipped, plain = (), not bulk and self._large is False
-        for key in keys:
+        for scope.row, key in enumerate(keys):
             try:
                 if plain:
                     samples.append(dataset[key])
@@ -243,7 +258,8 @@ class StreamReader(Reader):
         if job.start:
             self._resume(reply, job.start, job.shards)
         reply.place = job.place._replace(position=self.cursor["items"])
-        self.seeded(self.generators, reply, self._load, reply, job)
+        with self._draws(reply).active() as scope:
+            self.seeded(self.generators, reply, self._load, reply, job, scope)
         reply.cursor, reply.shards = self.cursor, self.shards
 
     def _resume(self, reply: Reply, cursor: Cursor, shards: int) -> None:
@@ -258,7 +274,8 @@ class StreamReader(Reader):
         elif not cursor["done"]:
             for position in range(0, cursor["items"], self.recipe.batch_size):
                 reply.place = reply.place._replace(position=position)
-                items = self.seeded(self.generators, reply, list, islice(self.items, self.recipe.batch_size))
+                with self._draws(reply).active() as scope:
+                    items = self.seeded(self.generators, reply, list, self._next_items(scope))
                 if not position and cursor["opening"] not in (None, checksum(items[:1])):
                     raise ValueError(
                         "DataLoader: cannot resume by replay, as the stream starts with another item than when the "
@@ -282,14 +299,24 @@ class StreamReader(Reader):
             )
         yield from chain(first, rest)
 
-    def _load(self, reply: Reply, job: StreamJob) -> None:
+    def _draws(self, reply: Reply) -> Draws:
+        return draws_at(reply.place, self.recipe.batch_size, "sample", lambda: self.shard)
+
+    def _next_items(self, scope: Scope) -> Iterator[Any]:
+        """Yield a batch's items, each read with its own draws in scope."""
+        scope.row = 0
+        for scope.row, item in enumerate(islice(self.items, self.recipe.batch_size), 1):
+            yield item
+        scope.row = None
+
+    def _load(self, reply: Reply, job: StreamJob, scope: Scope) -> None:
         before, size, start = self.cursor, self.recipe.batch_size, perf_counter()
         if before["done"]:
             return
         samples: list[Any] = []
         collator = Collator(size, self.empty)
         try:
-            self.probe.run(samples.extend, (self.place(collator, item) for item in islice(self.items, size)))
+            self.probe.run(samples.extend, (self.place(collator, item) for item in self._next_items(scope)))
         except Exception as error:
             item = before["items"] + len(samples)
             error.add_note(f"DataLoader: raised by item {item} of {type(self.dataset).__name__}")
@@ -299,13 +326,26 @@ class StreamReader(Reader):
         opening = before["opening"] if before["batches"] or self.has_state else checksum(samples[:1])
         items = before["items"] + len(samples)
         self.cursor = Cursor(batches=before["batches"] + 1, items=items, own=own, done=done, opening=opening)
-        reply.read = perf_counter() - start
+        reply.read, reply.size = perf_counter() - start, len(samples)
         if samples and not (done and self.recipe.drop_last):
             self.collate(reply, collator, samples, job)
 
 
 def _keys(indices: Any) -> list[Any]:
     return indices.tolist() if isinstance(indices, np.ndarray) else indices  # type: ignore[no-any-return]
+
+
+def _number_of(key: Any) -> int:
+    """Return an index as an int64, and any other key as a checksum that is the same in every process."""
+
+    def spelled(leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, (np.ndarray, np.generic)) or library_of(leaf)
+        return leaf if is_numeric else re.sub(r" at 0x\w+", "", repr(leaf))
+
+    if isinstance(key, (int, np.integer)) and -(2**63) <= key < 2**63:
+        return int(key)
+    numbers = as_numbers(key) if isinstance(key, list) else None
+    return checksum(map_leaves(spelled, key) if numbers is None else numbers)
 
 
 _brief = reprlib.Repr()
