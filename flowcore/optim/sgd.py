@@ -1,17 +1,17 @@
 """Stochastic gradient descent, with PyTorch's form of momentum."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from flowcore.dtypes import Shape
-from flowcore.optim.optimizer import Optimizer, State
+from flowcore.optim.optimizer import Optimizer, Params, State, with_decay
 from flowcore.tensors.tensor import Tensor
 
 
 class SGD(Optimizer):
     def __init__(
         self,
-        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        params: Params,
         lr: float = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -19,6 +19,8 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         if nesterov and (not momentum or dampening):
             raise ValueError("SGD: nesterov needs a momentum above 0, and no dampening")
@@ -34,11 +36,8 @@ class SGD(Optimizer):
 
     @staticmethod
     def update(parameter: Tensor, gradient: Tensor, state: State, settings: Mapping[str, Any]) -> None:
-        momentum, dampening, decay = settings["momentum"], settings["dampening"], settings["weight_decay"]
-        if settings["maximize"]:
-            gradient = -gradient
-        if decay is not None:
-            gradient = gradient + decay * parameter
+        momentum, dampening = settings["momentum"], settings["dampening"]
+        gradient = with_decay(-gradient if settings["maximize"] else gradient, parameter, settings["weight_decay"])
         if momentum is not None:
             fresh = gradient
             if dampening is not None:
