@@ -2,6 +2,7 @@
 
 from flowcore import cuda, nn, optim, utils
 from flowcore.backends.host import get_num_threads, set_num_threads
+from flowcore.checkpoints import load, save
 from flowcore.cuda import default_device
 from flowcore.devices import Device as device
 from flowcore.dtypes import bool_ as bool
@@ -50,8 +51,8 @@ __all__ = [
     "Tensor", "abs", "add", "all", "amax", "amin", "any", "arange", "argmax", "as_tensor", "bool", "cuda",
     "default_device", "device", "div", "double", "enable_grad", "eq", "exp", "flatten", "float", "float32", "float64",
     "from_numpy", "full", "get_num_threads", "get_rng_state", "int8", "int16", "int32", "int64", "is_grad_enabled",
-    "isnan", "log", "long", "manual_seed", "matmul", "max", "maximum", "mean", "minimum", "mul", "neg", "nn",
+    "isnan", "load", "log", "long", "manual_seed", "matmul", "max", "maximum", "mean", "minimum", "mul", "neg", "nn",
     "no_grad", "ones", "ones_like", "optim", "permute", "pow", "rand", "randint", "randn", "relu", "reshape",
-    "set_num_threads", "set_rng_state", "sqrt", "squeeze", "sub", "sum", "tensor", "transpose", "uint8", "unsqueeze",
+    "save", "set_num_threads", "set_rng_state", "sqrt", "squeeze", "sub", "sum", "tensor", "transpose", "uint8", "unsqueeze",
     "utils", "where", "zeros", "zeros_like",
 ]  # fmt: skip

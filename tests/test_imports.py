@@ -11,7 +11,10 @@ ROOT = Path(__file__).parent.parent
 HEAVY = {"llvmlite", "cupy", "requests", "torch", "jax"}
 
 # The engine from the bottom up. A module imports only from its own layer and those before it.
-LAYERS = "dtypes ordering trees devices symbolic ops ir compiler backends cuda runtime tensors functions optim nn utils"
+LAYERS = (
+    "dtypes ordering trees devices symbolic ops ir compiler backends cuda runtime tensors functions checkpoints "
+    "optim nn utils"
+)
 
 
 @pytest.mark.parametrize(
