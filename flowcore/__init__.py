@@ -53,6 +53,6 @@ __all__ = [
     "from_numpy", "full", "get_num_threads", "get_rng_state", "int8", "int16", "int32", "int64", "is_grad_enabled",
     "isnan", "load", "log", "long", "manual_seed", "matmul", "max", "maximum", "mean", "minimum", "mul", "neg", "nn",
     "no_grad", "ones", "ones_like", "optim", "permute", "pow", "rand", "randint", "randn", "relu", "reshape",
-    "save", "set_num_threads", "set_rng_state", "sqrt", "squeeze", "sub", "sum", "tensor", "transpose", "uint8", "unsqueeze",
-    "utils", "where", "zeros", "zeros_like",
+    "save", "set_num_threads", "set_rng_state", "sqrt", "squeeze", "sub", "sum", "tensor", "transpose", "uint8",
+    "unsqueeze", "utils", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -1,7 +1,6 @@
 """Modules around the functions of `nn.functional`, with PyTorch's arguments and initial weights."""
 
 import math
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flowcore.dtypes import Shape
@@ -10,31 +9,6 @@ from flowcore.nn.functional import Pair, pair
 from flowcore.nn.module import Module, Parameter
 from flowcore.tensors.creation import as_tensor, zeros
 from flowcore.tensors.tensor import Tensor
-
-
-class Sequential(Module):
-    """Calls modules in turn. They are given one by one, or as one dict by name."""
-
-    def __init__(self, *modules: Any) -> None:
-        super().__init__()
-        named = modules[0].items() if len(modules) == 1 and isinstance(modules[0], Mapping) else enumerate(modules)
-        for name, module in named:
-            self.add_module(str(name), module)
-
-    def __iter__(self) -> Iterator[Module]:
-        return (module for _, module in self._attributes(Module))
-
-    def __len__(self) -> int:
-        return len(self._attributes(Module))
-
-    def __getitem__(self, index: int | slice) -> Module:
-        named = self._attributes(Module)
-        return Sequential(dict(named[index])) if isinstance(index, slice) else named[index][1]
-
-    def forward(self, input: Any) -> Any:
-        for module in self:
-            input = module(input)
-        return input
 
 
 class _Weighted(Module):
