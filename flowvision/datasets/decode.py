@@ -1,0 +1,138 @@
+"""An image file becomes upright 8-bit RGB, whatever its name says and however it was saved.
+
+simplejpeg reads ordinary JPEGs and Pillow the rest. Both wrap libjpeg-turbo, give the same pixels, and release
+the GIL.
+"""
+
+import contextlib
+import io
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+Pixels = NDArray[np.uint8]
+
+_JPEG = b"\xff\xd8\xff"
+_FIRST_READ = 1 << 14  # All of a small image in one system call, and little of a huge file that is no JPEG.
+_APP1, _START_OF_SCAN = 0xE1, 0xDA  # APP1 segments hold EXIF and XMP.
+_ORIENTATION = 0x0112
+
+
+def default_loader(path: str | os.PathLike[str]) -> "Picture":
+    """Return the image at `path` as an upright RGB PIL image. A broken file raises an OSError that names it."""
+    from PIL import Image
+
+    return Image.fromarray(decode(path))
+
+
+def decode(path: str | os.PathLike[str]) -> Pixels:
+    """Return the pixels of `default_loader(path)`, of shape (H, W, 3). The array may be read-only."""
+    import PIL.Image
+
+    with open(path, "rb", buffering=0) as file:
+        try:
+            return _decode(file)
+        except PIL.UnidentifiedImageError:
+            found = "no known image format" if os.path.getsize(path) else "an empty file"
+            raise PIL.UnidentifiedImageError(_complaint(path, f"expected an image, found {found}")) from None
+        except PIL.Image.DecompressionBombError:
+            raise OSError(
+                f"cannot decode {os.fspath(path)}: it has more than the limit of {_pixel_limit():,} pixels. Shrink "
+                "it, or raise PIL.Image.MAX_IMAGE_PIXELS, which is half the limit."
+            ) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's plugins answer damage with errors of many types.
+            raise OSError(_complaint(path, error)) from error
+
+
+def _complaint(path: str | os.PathLike[str], cause: object) -> str:
+    return f"cannot decode {os.fspath(path)}: {cause}. Replace the file, or give the DataLoader skip_errors=OSError."
+
+
+def _pixel_limit() -> float:
+    """The size at which Pillow refuses an image, so that one setting governs both decoders."""
+    from PIL import Image
+
+    return np.inf if Image.MAX_IMAGE_PIXELS is None else 2 * Image.MAX_IMAGE_PIXELS
+
+
+def _decode(file: io.FileIO) -> Pixels:
+    from PIL import Image
+
+    data = file.read(_FIRST_READ)
+    if data.startswith(_JPEG):
+        if len(data) == _FIRST_READ:
+            data += file.readall()
+        if (pixels := _ordinary_jpeg(data)) is not None:
+            return _upright(pixels, _orientation(Image.open(io.BytesIO(data)))) if _has_metadata(data) else pixels
+    file.seek(0)
+    with io.BufferedReader(file) as buffered, Image.open(buffered) as image:
+        image.load()  # First, as Pillow turns a TIFF itself while loading, and then drops the tag.
+        return _upright(_rgb(image), _orientation(image))
+
+
+def _ordinary_jpeg(data: bytes) -> Pixels | None:
+    """Decode a sound colour or grey JPEG. Any other is Pillow's to read or refuse."""
+    import simplejpeg
+
+    with contextlib.suppress(ValueError, KeyError):  # KeyError: simplejpeg has no name for some subsamplings.
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if colours in ("YCbCr", "Gray") and height * width <= _pixel_limit():
+            pixels: Pixels = simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
+            return pixels
+    return None
+
+
+def _has_metadata(jpeg: bytes) -> bool:
+    """Say whether a JPEG may state an orientation. Asking Pillow costs more than decoding a small image."""
+    at = 2
+    while jpeg[at] == 0xFF and jpeg[at + 1] not in (_APP1, _START_OF_SCAN, 0xFF):
+        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
+        if at + 4 > len(jpeg):
+            return True
+    return jpeg[at + 1] != _START_OF_SCAN
+
+
+def _orientation(image: "Picture") -> object:
+    try:
+        return image.getexif().get(_ORIENTATION)
+    except Exception:  # Damaged metadata does not spoil the pixels.
+        return None
+
+
+def _upright(pixels: Pixels, orientation: object) -> Pixels:
+    from PIL import Image
+
+    turns: dict[object, Image.Transpose] = {
+        2: Image.Transpose.FLIP_LEFT_RIGHT,
+        3: Image.Transpose.ROTATE_180,
+        4: Image.Transpose.FLIP_TOP_BOTTOM,
+        5: Image.Transpose.TRANSPOSE,
+        6: Image.Transpose.ROTATE_270,
+        7: Image.Transpose.TRANSVERSE,
+        8: Image.Transpose.ROTATE_90,
+    }
+    # Pillow moves whole pixels in blocks, where NumPy would copy a turned view byte by byte.
+    return np.asarray(Image.fromarray(pixels).transpose(turns[orientation])) if orientation in turns else pixels
+
+
+def _rgb(image: "Picture") -> Pixels:
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.repeat(_eight_bits(np.asarray(image))[..., None], 3, axis=2)
+    image.info.pop("transparency", None)  # It is dropped anyway, and a palette's would draw a warning.
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _eight_bits(grey: NDArray[np.generic]) -> Pixels:
+    """Scale deep grey values, which Pillow would clip. Of 16-bit colour it keeps the high byte, as this does."""
+    is_float = grey.dtype.kind == "f"
+    low, high, white = grey.min().item(), grey.max().item(), 1 if is_float else 65535
+    if not 0 <= low <= high <= white:
+        raise ValueError(f"expected values from 0 to {white}, found {low} to {high}, which need a loader of your own")
+    return np.asarray(np.rint(np.multiply(grey, 255)) if is_float else np.right_shift(grey, 8), np.uint8)
