@@ -1,6 +1,13 @@
-"""Transforms with torchvision's names. Each is written once, for a batch; one image is a batch of one."""
+"""Transforms with torchvision's names. Each is written once, for a batch; one image is a batch of one.
 
-from flowvision.transforms.base import Compose
-from flowvision.transforms.pixels import Normalize, ToTensor
+A module lists its transforms in its own `__all__`, so a new one needs no line here.
+"""
 
-__all__ = ["Compose", "Normalize", "ToTensor"]
+# ruff: noqa: F403
+from flowvision.transforms.arguments import InterpolationMode as InterpolationMode
+from flowvision.transforms.base import takes_batches as takes_batches
+from flowvision.transforms.containers import *
+from flowvision.transforms.crops import *
+from flowvision.transforms.each import apply_to_each as apply_to_each
+from flowvision.transforms.pixels import *
+from flowvision.transforms.resizing import *

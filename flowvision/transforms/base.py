@@ -1,59 +1,166 @@
-"""What every transform shares: a uint8 batch is NHWC, a float batch is NCHW, and one image is a batch of one."""
+"""A transform draws one row of parameters for each image, then applies them. One image is a batch of one.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Any
+Each says beforehand how many uniform numbers an image needs. So a whole pipeline draws once, and from there on is a
+pure function of the pixels and those numbers.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
+
+from flowdata import draws
+from flowvision.transforms.forms import FloatPixels, unpack, unpack_mask
+from flowvision.transforms.planes import Array, Pixels, Rows, is_picture, namespace, shape_of, size_of
+
+_OURS: set[type] = set()
 
 
-class Transform(ABC):
-    takes_float_pixels = False
-    """Whether floats may be laid out as pixels are, HW or HWC."""
+class Images(NamedTuple):
+    pixels: Pixels
+    mask: Pixels | None = None
 
-    @abstractmethod
-    def apply(self, batch: NDArray[Any]) -> NDArray[Any]:
-        """Transform a four-dimensional batch, and leave it as it was."""
 
-    def __call__(self, images: Any) -> Any:
-        """Take a PIL image, an array of one image, or a batch."""
-        array = np.asarray(images.convert("L") if getattr(images, "mode", None) == "1" else images)
-        if array.ndim == 2 and (array.dtype == np.uint8 or self.takes_float_pixels):
-            array = array[..., None]
-        if array.ndim not in (3, 4) or not (array.dtype == np.uint8 or array.dtype.kind == "f"):
+class Transform:
+    """A subclass gives `apply`, and if it is random, `columns` and `draw`. Or it gives `run`, which does both."""
+
+    keeps_shape = True
+    """Whether a result has the shape and type of its input."""
+    float_pixels: FloatPixels = "refused"
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(f"{__package__}."):
+            _OURS.add(cls)
+        elif "get_params" in vars(cls) and (cls.forward, cls.__call__) == (Transform.forward, Transform.__call__):
             raise TypeError(
-                f"{type(self).__name__}: expected a PIL image, uint8 pixels (HW, HWC or NHWC) or floats (CHW or "
-                f"NCHW), got {type(images).__name__} of {array.dtype} {np.shape(images)}"
+                f"{cls.__name__}: transforms draw for whole batches, and would never call this get_params. "
+                "Override forward(self, img) too, and call it there"
             )
-        return self.apply(array) if array.ndim == 4 else self.apply(array[None])[0]
+
+    @property
+    def columns(self) -> int:
+        """How many uniform numbers an image needs."""
+        return 0
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether images of one shape are sure to give arrays of one shape."""
+        return True
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether `run` does the whole job. It cannot if someone else's code is to be called."""
+        return True
+
+    def draw(self, uniform: Rows, size: tuple[int, int]) -> Any:
+        """Turn (N, columns) numbers in [0, 1) into parameters for images of this height and width."""
+        return None
+
+    def apply(self, pixels: Pixels, drawn: Any) -> Pixels:
+        """Return the transformed pixels, and leave these as they are."""
+        raise NotImplementedError(f"{type(self).__name__} has no apply(pixels, drawn)")
+
+    def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels:
+        """A transform that moves pixels moves the mask's too, without mixing their values."""
+        return mask
+
+    def run(self, images: Images, uniform: Rows) -> Images:
+        drawn = self.draw(uniform, size_of(images.pixels))
+        mask = None if images.mask is None else self.apply_to_mask(images.mask, drawn)
+        return Images(self.apply(images.pixels, drawn), mask)
+
+    def forward(self, images: Any, mask: Any = None) -> Any:
+        name = type(self).__name__
+        if isinstance(images, tuple | list) and images:
+            if mask is not None:
+                raise TypeError(f"{name}: with mask=, pass the images alone, not in a {type(images).__name__}")
+            _check_labels(name, images)
+            parts = [Transform.forward(self, images[0]), *images[1:]]
+            return parts if isinstance(images, list) else tuple(parts)
+        pixels, form = unpack(name, images, self.float_pixels)
+        if mask is None:
+            return form.pack(self.run(Images(pixels), uniform_for(pixels, self.columns)).pixels)
+        mask, mask_form = unpack_mask(name, mask, pixels, form.batched)
+        pixels, mask = self.run(Images(pixels, mask), uniform_for(pixels, self.columns))
+        return form.pack(pixels), mask_form.pack(mask)
+
+    def __call__(self, images: Any, *labels: Any, mask: Any = None) -> Any:
+        """Take a PIL image, an array of one image, or a batch. With a mask, return (images, mask).
+
+        Labels that come with the images, as further arguments or in one list, come back with them.
+        """
+        given = (images, *labels) if labels else images
+        return self.forward(given) if mask is None else self.forward(given, mask)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
-class Compose:
-    """Applies transforms, ours or any other callables, in turn."""
-
-    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
-        self.transforms = list(transforms)
-        for transform in self.transforms:
-            if isinstance(transform, type) or not callable(transform):
-                raise TypeError(
-                    f"Compose: expected transforms, such as ToTensor() with its brackets, got {transform!r}"
-                )
-
-    def __call__(self, images: Any) -> Any:
-        for transform in self.transforms:
-            images = transform(images)
-        return images
-
-    def __repr__(self) -> str:
-        return f"Compose({self.transforms})"
+def is_ours(transform: object) -> TypeGuard[Transform]:
+    """Say whether `run` may stand in for a call. A user's subclass may have changed what a call does."""
+    return type(transform) in _OURS and isinstance(transform, Transform) and transform.is_pure
 
 
 def takes_batches(transform: object) -> bool:
-    """Whether one call on a batch is sure to give the stacked results of a call on each image."""
-    if type(transform) is Compose:
-        return bool(transform.transforms) and all(map(takes_batches, transform.transforms))
-    return isinstance(transform, Transform) and type(transform).__module__.startswith(f"{__package__}.")
+    """Whether only our code would run, and one call on a batch gives the stacked results of a call on each image."""
+    return is_ours(transform) and transform.takes_batches
+
+
+def uniform_for(pixels: Pixels | None, columns: int) -> Rows:
+    """Return the next numbers of these images' streams, or of one image's."""
+    count = 1 if pixels is None or is_picture(pixels) else len(pixels)
+    return draws.current(count).uniform(columns) if columns else np.empty((count, 0))
+
+
+def between(uniform: Rows, bounds: Any) -> Rows:
+    spread: Rows = bounds[0] + uniform * (bounds[1] - bounds[0])
+    return spread
+
+
+def below(uniform: Rows, limit: Any) -> Rows:
+    """Return integers from 0 up to, and not including, `limit`."""
+    integers: Rows = (uniform * limit).astype(np.intp)
+    return integers
+
+
+def generator_of(uniform: float) -> np.random.Generator:
+    """Return a generator that follows from one draw, for more numbers than can be counted beforehand."""
+    return np.random.default_rng(int(uniform * 2**53))
+
+
+def branch(name: str, images: Images, choices: Rows, run: Callable[[int, Images, Any], Images]) -> Images:
+    """Group the images by choice, call `run(choice, group, rows)` on each group, and put the results back in order."""
+    distinct = sorted(set(choices.tolist()))
+    if len(distinct) == 1:
+        return run(distinct[0], images, slice(None))
+    groups = [np.flatnonzero(choices == choice) for choice in distinct]
+    results = [
+        run(choice, Images(*(_gather(part, rows) for part in images)), rows)
+        for choice, rows in zip(distinct, groups, strict=True)
+    ]
+    return Images(*(_scatter(name, parts, groups) for parts in zip(*results, strict=True)))
+
+
+def _gather(planes: Array | None, rows: Rows) -> Array | None:
+    return None if planes is None else planes[namespace(planes).asarray(rows)]
+
+
+def _scatter(name: str, parts: tuple[Array, ...], groups: list[Rows]) -> Array | None:
+    if parts[0] is None:
+        return None
+    if len(kinds := {f"{part.dtype} {shape_of(part)[1:]}" for part in parts}) > 1:
+        raise ValueError(f"{name}: the results, {sorted(kinds)}, do not make one batch. Transform each image by itself")
+    xp = namespace(parts[0])
+    out = xp.empty((sum(map(len, groups)), *parts[0].shape[1:]), parts[0].dtype)
+    for part, rows in zip(parts, groups, strict=True):
+        out[xp.asarray(rows)] = part
+    return out
+
+
+def _check_labels(name: str, given: Any) -> None:
+    """Refuse a second image or a mask, which would silently be left behind."""
+    pixels, form = unpack(name, given[0], "allowed")
+    for other in given[1:]:
+        shape = tuple(getattr(other, "shape", ()))[form.batched :]
+        if is_picture(other) or size_of(pixels) in (shape[:2], shape[-2:]):
+            raise TypeError(f"{name}: expected images and labels, got two sets of images. Stack them, or use mask=")

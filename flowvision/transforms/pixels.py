@@ -4,46 +4,107 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowvision.transforms.base import Transform
+from flowvision.transforms.planes import Array, Picture, Pixels, namespace, picture_of, planes_of
 
-_MAX_CHANNELS = 4
+__all__ = ["Normalize", "ToPILImage", "ToTensor"]
+
+_CACHED_VALUES = 1 << 17  # So many floats stay in a core's cache from one operation to the next.
+_MODES = {1: ("L", "F"), 2: ("LA",), 3: ("RGB", "YCbCr", "HSV"), 4: ("RGBA", "CMYK", "RGBX")}
 
 
 class ToTensor(Transform):
-    """To float32 with channels first. uint8 is scaled to [0, 1]; floats keep their values."""
+    """To float32 with channels first. 8-bit and 16-bit pixels are scaled to [0, 1]; others keep their values."""
 
-    takes_float_pixels = True
+    keeps_shape = False
+    float_pixels = "preferred"
 
-    def apply(self, batch: NDArray[Any]) -> NDArray[Any]:
-        channels_first = batch.shape[1] <= _MAX_CHANNELS < batch.shape[3]
-        if batch.dtype != np.uint8:
-            return np.array(batch if channels_first else batch.transpose(0, 3, 1, 2), np.float32, order="C")
-        if channels_first:
-            raise ValueError(f"ToTensor: a uint8 image is (H, W, C), and {batch.shape[1:]} has its channels first")
-        floats = np.array(batch.transpose(0, 3, 1, 2), np.float32, order="C")
-        floats /= 255
-        return floats
+    def apply(self, pixels: Pixels, drawn: None) -> Array:
+        planes = planes_of(pixels)
+        out = namespace(planes).empty(planes.shape, np.float32)
+        self.write(planes, out)
+        return out
+
+    def apply_to_mask(self, mask: Pixels, drawn: None) -> Array:
+        return planes_of(mask)
+
+    def write(self, planes: Array, out: Array) -> None:
+        """Put the result into `out`, which is contiguous."""
+        self._write(planes, out, ())
+
+    @staticmethod
+    def _write(planes: Array, out: Array, statistics: tuple[Array, ...]) -> None:
+        step = max(1, _CACHED_VALUES * len(out) // out.size) if isinstance(out, np.ndarray) else len(out)
+        for start in range(0, len(out), step):
+            part = out[start : start + step]
+            part[...] = planes[start : start + step]
+            if planes.dtype.kind == "u":
+                part /= 256**planes.itemsize - 1
+            if statistics:
+                part -= statistics[0]
+                part /= statistics[1]
 
 
 class Normalize(Transform):
     """(x - mean) / std, with one value for each channel or one for all. The input is never changed."""
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False) -> None:
-        if not np.all(np.asarray(std, np.float32)):
+        if not np.all(np.asarray(std).astype(np.float32)):
             raise ValueError(f"Normalize: std cannot be zero, got {std}")
-        self.mean, self.std = mean, std
+        self.mean, self.std, self.inplace = mean, std, inplace
 
-    def apply(self, batch: NDArray[Any]) -> NDArray[Any]:
-        if batch.dtype == np.uint8:
-            raise TypeError("Normalize: expected floats, got uint8 pixels. Put ToTensor() before it")
-        mean, std = (np.asarray(values, batch.dtype).reshape(-1, 1, 1) for values in (self.mean, self.std))
-        if not {len(mean), len(std)} <= {1, batch.shape[1]}:
-            raise ValueError(
-                f"Normalize: images (C, H, W) of shape {batch.shape[1:]} need 1 or {batch.shape[1]} values of "
-                f"mean and std, got {len(mean)} and {len(std)}"
-            )
-        centred: NDArray[Any] = batch - mean
+    def apply(self, pixels: Pixels, drawn: None) -> Array:
+        if not hasattr(pixels, "dtype") or pixels.dtype == np.uint8:
+            raise TypeError("Normalize: expected floats, got uint8 pixels or a PIL image. Put ToTensor() before it")
+        mean, std = self.statistics_for(pixels)
+        centred = pixels - mean
         centred /= std
         return centred
+
+    def statistics_for(self, planes: Array) -> tuple[Array, Array]:
+        mean, std = (np.asarray(values).astype(planes.dtype).reshape(-1, 1, 1) for values in (self.mean, self.std))
+        if not {len(mean), len(std)} <= {1, planes.shape[1]}:
+            raise ValueError(
+                f"Normalize: images (C, H, W) of shape {planes.shape[1:]} need 1 or {planes.shape[1]} values of "
+                f"mean and std, got {len(mean)} and {len(std)}"
+            )
+        return namespace(planes).asarray(mean), namespace(planes).asarray(std)
+
+
+class ToNormalized(ToTensor):
+    """What Compose makes of ToTensor and then Normalize: the same arithmetic, in one trip through memory."""
+
+    def __init__(self, normalize: Normalize) -> None:
+        self.normalize = normalize
+
+    def write(self, planes: Array, out: Array) -> None:
+        self._write(planes, out, self.normalize.statistics_for(out))
+
+
+class ToPILImage(Transform):
+    """One array or tensor to a PIL image. Floats from 0 to 1 become bytes, unless `mode` is "F"."""
+
+    keeps_shape = False
+    takes_batches = False
+    float_pixels = "allowed"
+
+    def __init__(self, mode: str | None = None) -> None:
+        self.mode = mode
+
+    def apply(self, pixels: Pixels, drawn: Any) -> Picture:
+        if not hasattr(pixels, "dtype"):
+            return pixels
+        count, channels = pixels.shape[:2]
+        if count != 1 or channels not in _MODES:
+            raise ValueError(f"ToPILImage: expected one image of 1 to 4 channels, got {count} of {channels}")
+        mode = self.mode or _MODES[channels][0]
+        if mode not in _MODES[channels]:
+            raise ValueError(f"ToPILImage: {channels} channels make one of the modes {_MODES[channels]}, not {mode!r}")
+        image = pixels[0] if isinstance(pixels, np.ndarray) else pixels[0].get()
+        if mode == "F":
+            image = image.astype(np.float32)
+        elif image.dtype != np.uint8:
+            image = image * 255
+            image = image.clip(0, 255, out=image).astype(np.uint8)
+        return picture_of(image, mode)

@@ -1,0 +1,46 @@
+"""Boxes of random area and shape, as rows of (top, left, height, width)."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowvision.transforms.arguments import Range
+from flowvision.transforms.planes import Array, Rows, namespace
+
+_ATTEMPTS = 10
+COLUMNS = 2 + 2 * _ATTEMPTS
+
+Box = tuple[int, int, int, int]
+
+
+def draw_box(uniform: list[float], size: tuple[int, int], scale: Range, ratio: Range, margin: int = 0) -> Box | None:
+    """Return the first of ten attempts that is at least `margin` smaller than the image both ways, if one is.
+
+    `scale` bounds its share of the area and `ratio` its width over its height. The first attempt usually fits, so
+    plain Python is many times faster than arrays for one image, and costs little beside the work on a box.
+    """
+    height, width = size
+    for attempt in range(2, COLUMNS, 2):
+        area = height * width * (scale[0] + uniform[attempt] * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform[attempt + 1]
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height - margin and 0 < columns <= width - margin:
+            return int(uniform[0] * (height - rows + 1)), int(uniform[1] * (width - columns + 1)), rows, columns
+    return None
+
+
+def paste_boxes(planes: Array, source: Array, boxes: Rows) -> Any:
+    """Return a copy of `planes` with each image's box taken from `source`, which broadcasts against it."""
+    xp = namespace(planes)
+    if xp is np:
+        out, source = planes.copy(order="K"), np.broadcast_to(source, planes.shape)
+        for row, (top, left, height, width) in enumerate(boxes.tolist()):
+            if height:
+                box = row, slice(None), slice(top, top + height), slice(left, left + width)
+                out[box] = source[box]
+        return out
+    # On a GPU, one pass over everything is cheaper than a launch for each image.
+    top, left, height, width = xp.asarray(boxes.T).reshape(4, -1, 1, 1, 1)
+    y, x = xp.arange(planes.shape[2])[:, None], xp.arange(planes.shape[3])
+    return xp.where((y >= top) & (y < top + height) & (x >= left) & (x < left + width), source, planes)

@@ -1,0 +1,87 @@
+"""Other people's transforms get what they expect: torchvision's a PIL image or a torch tensor, one image at a time."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flowdata import draws
+from flowdata.arrays import library_of, map_arrays
+from flowvision.transforms.forms import MAX_CHANNELS, array_of, is_array, like
+from flowvision.transforms.planes import is_picture, namespace, planes_of
+
+
+def call(step: Callable[[Any], Any], value: Any) -> Any:
+    """Call `step`, which is not ours. Unless it comes from torch or torchvision, it gets `value` as it is."""
+    if is_picture(value):
+        return step(value)
+    if not is_torch_code(step):
+        try:
+            return step(value)
+        except (AttributeError, TypeError) as error:
+            if isinstance(value, np.ndarray):
+                error.add_note(f"{step!r} was given a NumPy array. If it needs a tensor, put torch.as_tensor before it")
+            raise
+    if not is_array(value):
+        return step(map_arrays(_torch_tensor, value))
+    if value.ndim == 4 and not _is_torch_tensor(value):
+        return one_by_one(functools.partial(call, step), value)
+    if _is_pixel_array(value) and type(step).__name__ != "ToPILImage":
+        return _through_pillow(step, value)
+    return step(value if _is_pixel_array(value) else _torch_tensor(value))
+
+
+def is_torch_code(step: object) -> bool:
+    if isinstance(step, functools.partial):
+        return is_torch_code(step.func)
+    if getattr(step, "__name__", "") in ("from_numpy", "as_tensor", "tensor"):
+        return False
+    modules = [getattr(step, "__module__", None) or "", *(kind.__module__ for kind in type(step).__mro__)]
+    return any(module.partition(".")[0] in ("torch", "torchvision") for module in modules)
+
+
+def one_by_one(step: Callable[..., Any], images: Any, masks: Any = None) -> Any:
+    """Call `step` on each image of a batch, under that image's own draws, and stack the results."""
+    results = []
+    with draws.current(len(images)).active() as scope:
+        for scope.row in range(len(images)):
+            row = scope.row
+            results.append(step(images[row]) if masks is None else step(images[row], masks[row]))
+    return _stack(results) if masks is None else tuple(_stack(list(parts)) for parts in zip(*results, strict=True))
+
+
+def _stack(results: list[Any]) -> Any:
+    arrays = [array_of("Compose", result) for result in results]
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise ValueError(f"Compose: the results, {sorted(shapes)}, do not make a batch. Transform each image by itself")
+    return like(namespace(arrays[0]).stack(arrays), results[0])
+
+
+def _is_torch_tensor(value: Any) -> bool:
+    return (library := library_of(value)) is not None and library.__name__ == "torch"
+
+
+def _is_pixel_array(value: Any) -> bool:
+    if not (isinstance(value, np.ndarray) and value.dtype == np.uint8):
+        return False
+    return value.ndim == 2 or (value.ndim == 3 and value.shape[2] <= MAX_CHANNELS)
+
+
+def _torch_tensor(value: Any) -> Any:
+    if _is_torch_tensor(value):
+        return value
+    array = array_of("Compose", value)
+    # A copy, as the step may work in place, and torch takes neither read-only memory nor negative strides.
+    return sys.modules["torch"].from_dlpack(array.copy())
+
+
+def _through_pillow(step: Callable[[Any], Any], image: Any) -> Any:
+    from PIL import Image
+
+    result = step(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
+    if not is_picture(result):
+        return result
+    pixels = planes_of(result)[0].transpose(1, 2, 0).copy()
+    return pixels[..., 0] if image.ndim == 2 and pixels.shape[2] == 1 else pixels
