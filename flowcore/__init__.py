@@ -1,58 +1,125 @@
 """A compact tensor and autograd engine with PyTorch's names, whose `nn.Graph` compiles a whole training step."""
 
-from flowcore import cuda, nn, optim, utils
+from typing import Any
+
+from flowcore import cuda, dtypes, functions, nn, optim, utils
 from flowcore.backends.host import get_num_threads, set_num_threads
 from flowcore.checkpoints import load, save
 from flowcore.cuda import default_device
 from flowcore.devices import Device as device
 from flowcore.dtypes import bool_ as bool
-from flowcore.dtypes import float32, float64, int8, int16, int32, int64, uint8
-from flowcore.functions import (
-    abs,
-    add,
-    all,
-    amax,
-    amin,
-    any,
-    argmax,
-    div,
-    eq,
-    exp,
-    flatten,
-    isnan,
-    log,
-    matmul,
-    max,
-    maximum,
-    mean,
-    minimum,
-    mul,
-    neg,
-    permute,
-    pow,
-    relu,
-    reshape,
-    sqrt,
-    squeeze,
-    sub,
-    sum,
-    transpose,
-    unsqueeze,
-    where,
+from flowcore.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8
+from flowcore.functions import cat, is_tensor, pow, stack, where
+from flowcore.runtime.generator import Generator
+from flowcore.tensors.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from flowcore.tensors.creation import (
+    arange,
+    as_tensor,
+    empty,
+    empty_like,
+    eye,
+    from_dlpack,
+    from_numpy,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
 )
-from flowcore.tensors.autograd import enable_grad, is_grad_enabled, no_grad
-from flowcore.tensors.creation import arange, as_tensor, from_numpy, full, ones, ones_like, tensor, zeros, zeros_like
-from flowcore.tensors.random import get_rng_state, manual_seed, rand, randint, randn, set_rng_state
+from flowcore.tensors.random import (
+    bernoulli,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    randperm,
+    set_rng_state,
+)
 from flowcore.tensors.tensor import Tensor
 
-float, double, long = float32, float64, int64
+half, float, double, int, long = float16, float32, float64, int32, int64
+Size, concat = tuple, cat
+globals().update(functions.OF_METHODS)
 
 __all__ = [
-    "Tensor", "abs", "add", "all", "amax", "amin", "any", "arange", "argmax", "as_tensor", "bool", "cuda",
-    "default_device", "device", "div", "double", "enable_grad", "eq", "exp", "flatten", "float", "float32", "float64",
-    "from_numpy", "full", "get_num_threads", "get_rng_state", "int8", "int16", "int32", "int64", "is_grad_enabled",
-    "isnan", "load", "log", "long", "manual_seed", "matmul", "max", "maximum", "mean", "minimum", "mul", "neg", "nn",
-    "no_grad", "ones", "ones_like", "optim", "permute", "pow", "rand", "randint", "randn", "relu", "reshape",
-    "save", "set_num_threads", "set_rng_state", "sqrt", "squeeze", "sub", "sum", "tensor", "transpose", "uint8",
-    "unsqueeze", "utils", "where", "zeros", "zeros_like",
+    "Generator",
+    "Size",
+    "Tensor",
+    "arange",
+    "as_tensor",
+    "bernoulli",
+    "bool",
+    "cat",
+    "concat",
+    "cuda",
+    "default_device",
+    "device",
+    "double",
+    "empty",
+    "empty_like",
+    "enable_grad",
+    "eye",
+    "float",
+    "float16",
+    "float32",
+    "float64",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "full_like",
+    "get_num_threads",
+    "get_rng_state",
+    "half",
+    "inference_mode",
+    "initial_seed",
+    "int",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "is_tensor",
+    "linspace",
+    "load",
+    "long",
+    "manual_seed",
+    "nn",
+    "no_grad",
+    "normal",
+    "ones",
+    "ones_like",
+    "optim",
+    "pow",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
+    "randperm",
+    "save",
+    "set_grad_enabled",
+    "set_num_threads",
+    "set_rng_state",
+    "stack",
+    "tensor",
+    "uint8",
+    "utils",
+    "where",
+    "zeros",
+    "zeros_like",
 ]  # fmt: skip
+__all__ += functions.OF_METHODS
+
+
+def __getattr__(name: str) -> Any:
+    if name != "bfloat16":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return dtypes.bfloat16

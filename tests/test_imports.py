@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-HEAVY = {"llvmlite", "cupy", "requests", "torch", "jax"}
+HEAVY = {"llvmlite", "ml_dtypes", "cupy", "requests", "torch", "jax"}
 
 # The engine from the bottom up. A module imports only from its own layer and those before it.
 LAYERS = (

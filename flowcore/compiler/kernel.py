@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flowcore.dtypes import DType, Shape
-from flowcore.symbolic.index import Axis, Guard, Index, Position, bounds, combine, row_major
+from flowcore.symbolic.index import Axis, Guard, Index, Position, bounds, combine, picked_axis, row_major
 from flowcore.symbolic.scalar import Scalar, walk
 
 
@@ -75,6 +75,11 @@ class Element:
     def load(self) -> Scalar:
         return Scalar("load", self.buffer.dtype, detail=self)
 
+    def picking(self, variable: str) -> Element:
+        """The element with its picked axis given by a variable of the generated code."""
+        axis = picked_axis(self.at)
+        return self if axis is None else self.substitute({axis: Index.of(Axis(variable, axis.size))})
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -94,12 +99,17 @@ class Fold:
 
 @dataclass(frozen=True, repr=False)
 class Kernel:
-    """At each point of `axes`, in any order: run the fold, compute every value, then store them."""
+    """At each point of `axes`, in any order: run the fold, compute every value, then store them.
+
+    A stored value may be a "put" of (index, value). The index is then the value of the element's picked axis.
+    """
 
     name: str
     axes: tuple[Axis, ...]
     stores: tuple[tuple[Element, Scalar], ...]
     fold: Fold | None = None
+    serial: Axis | None = None
+    """One of `axes` that a single thread must go through in order, since its points may store to one element."""
 
     @property
     def size(self) -> int:
@@ -132,7 +142,8 @@ class Kernel:
         new: dict[Scalar, Scalar] = {}
         for scalar in [*self.step, *self.body]:
             arguments = tuple(new[argument] for argument in scalar.arguments)
-            new[scalar] = replace(scalar, arguments=arguments) if arguments else change(scalar)
+            rebuilt = replace(scalar, arguments=arguments) if arguments else scalar
+            new[scalar] = rebuilt if scalar.detail is None else change(rebuilt)
         fold = self.fold and replace(self.fold, step=new[self.fold.step])
         return replace(self, stores=tuple((element, new[value]) for element, value in self.stores), fold=fold)
 
@@ -154,8 +165,8 @@ class Kernel:
             lines = []
             for scalar in scalars:
                 names[scalar] = f"v{next(numbers)}"
-                detail = show(scalar.detail) if scalar.instruction == "load" else scalar.detail
-                operands = [names[a] for a in scalar.arguments] if detail is None else [str(detail)]
+                detail = show(scalar.detail) if isinstance(scalar.detail, Element) else scalar.detail
+                operands = [names[a] for a in scalar.arguments] + [str(detail)] * (detail is not None)
                 lines.append(f"{indent}{names[scalar]} = {scalar.instruction} {', '.join(operands)}".rstrip())
             return lines
 
@@ -175,8 +186,8 @@ def total(dtype: DType) -> Scalar:
 
 
 def is_indexed(scalar: Scalar) -> bool:
-    return scalar.instruction in ("load", "index", "inside")
+    return scalar.instruction in ("load", "pick", "index", "inside")
 
 
 def loads(scalars: list[Scalar]) -> list[Element]:
-    return list(dict.fromkeys(scalar.detail for scalar in scalars if scalar.instruction == "load"))
+    return list(dict.fromkeys(scalar.detail for scalar in scalars if scalar.instruction in ("load", "pick")))

@@ -1,8 +1,9 @@
 """Groups a program's ops into clusters, each of which becomes one kernel.
 
 Walking back from the results, an op joins the cluster that reads it unless it would then be computed
-twice. Walking forward, a cluster with no long fold joins the last cluster that it reads from, if it reads
-that one element for element. Clusters only ever move to a place after all their inputs, so there is no cycle.
+twice. (A cast to a wider type may be: that is cheaper than storing it.) Walking forward, a cluster with no
+long fold joins the last cluster that it reads from, if it reads that one element for element. Clusters only
+ever move to a place after all their inputs, so there is no cycle.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from dataclasses import dataclass, field
 
 from flowcore.dtypes import Shape
 from flowcore.ir import Node, Program
+from flowcore.ops import pointwise
 from flowcore.ops.record import Access, Family
-from flowcore.symbolic.index import Index, Position, make_axes, position
+from flowcore.symbolic.index import Index, Position, make_axes, picked_axis, position
 
 SHORT_FOLD = 16
 """A fold of at most this many terms is written out in full, and then fuses like a pointwise op."""
@@ -49,7 +51,7 @@ def everywhere(shape: Shape) -> Position:
 
 
 def needs_loop(node: Node) -> bool:
-    return node.family is Family.CONTRACTION or _fold_length(node) > SHORT_FOLD
+    return node.family in (Family.CONTRACTION, Family.SCATTER) or _fold_length(node) > SHORT_FOLD
 
 
 def terms(node: Node, at: Position) -> list[Access]:
@@ -124,16 +126,24 @@ class _Partition:
         return own
 
     def _inlines(self, node: Node, reads: list[tuple[Cluster, Position]]) -> bool:
+        if node.family is not Family.VIEW and any(picked_axis(at) for _, at in reads):
+            return False
         if node.family in (Family.VIEW, Family.SOURCE):
             return all(len(index.divisions) <= MAX_DIVISIONS for _, at in reads for index in at)
         cluster = reads[0][0]
-        return node in cluster.outputs or (
-            not needs_loop(node)
-            and all(reader is cluster for reader, _ in reads)
-            and cluster.outputs[0].family is not Family.CONTRACTION
-            and len(reads) * self.iterations[cluster] < 2 * node.size
-            and self.length[cluster] + len(reads) * _fold_length(node) <= MAX_TERMS
-            and (cluster not in self.targets or all(self._reads_old_state(node, *read) for read in reads))
+        if node in cluster.outputs:
+            return True
+        once = all(reader is cluster for reader, _ in reads) and len(reads) * self.iterations[cluster] < 2 * node.size
+        widens = node.op is pointwise.cast and node.inputs[0].dtype.itemsize < node.dtype.itemsize
+        return (
+            (once or widens)
+            and not needs_loop(node)
+            and all(
+                reader.outputs[0].family is not Family.CONTRACTION
+                and self.length[reader] + len(reads) * _fold_length(node) <= MAX_TERMS
+                and (reader not in self.targets or self._reads_old_state(node, reader, at))
+                for reader, at in reads
+            )
         )
 
     def _reads_old_state(self, node: Node, cluster: Cluster, at: Position) -> bool:
@@ -162,6 +172,7 @@ class _Partition:
                 shared
                 and not needs_loop(node)
                 and (host := merged[last]).shape == cluster.shape
+                and host.outputs[0].family is not Family.SCATTER
                 and self.length[host] + self.length[cluster] <= MAX_TERMS
                 and all(positions[cluster, source] == {everywhere(node.shape)} for source in shared)
             ):

@@ -72,8 +72,9 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
     buffers |= {value: buffers[target] for target, value in program.writes.items()}
 
     kernels = [
-        lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
+        kernel
         for number, cluster in enumerate(clusters)
+        for kernel in lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
     ]
     codes = generator.generate(kernels, layouts)
     offsets, arena_bytes = plan_memory([code.kernel for code in codes], layouts, places)

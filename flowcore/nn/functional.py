@@ -8,10 +8,10 @@ from flowcore import dtypes
 from flowcore.dtypes import Shape
 from flowcore.ops import products, views
 from flowcore.runtime.trace import Lazy
-from flowcore.tensors.arithmetic import check_same_floats
+from flowcore.tensors.arithmetic import same_floats
 from flowcore.tensors.creation import arange, as_tensor
 from flowcore.tensors.fusion import fused
-from flowcore.tensors.reductions import first_max
+from flowcore.tensors.ranking import first_max
 from flowcore.tensors.tensor import Tensor
 
 Pair = int | Sequence[int]
@@ -41,7 +41,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"linear: a weight of shape {weight.shape} takes {weight.shape[-1]} features in the last dimension, "
             f"got an input of shape {input.shape}. Flatten the input, or change in_features"
         )
-    check_same_floats("linear", input, weight)
+    input, weight = same_floats("linear", input, weight)
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]).apply(products.inner, weight)
     return (rows if bias is None else rows + bias).reshape(*input.shape[:-1], weight.shape[0])
 
@@ -64,7 +64,7 @@ def conv2d(
             f"conv2d: expected images of shape (N, {channels}, H, W), got {input.shape}. Channels come first, "
             "as transforms.ToTensor() leaves them"
         )
-    check_same_floats("conv2d", input, weight)
+    input, weight = same_floats("conv2d", input, weight)
     images = input if input.ndim == 4 else input.unsqueeze(0)
     geometry = pair("stride", stride), pair("padding", padding, 0), pair("dilation", dilation)
     conv = products.Conv(images.shape, weight.shape, *geometry, groups)

@@ -1,12 +1,13 @@
 """Sums of products: the matrix product and the three passes of a convolution."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flowcore.dtypes import Shape
+from flowcore.dtypes import Shape, widened
 from flowcore.ops.pointwise import broadcast_position, broadcast_shape
 from flowcore.ops.record import Access, Family, Op
 from flowcore.symbolic.index import Axis, Guard, Index, Position, make_axes, position
@@ -15,7 +16,10 @@ from flowcore.symbolic.index import Axis, Guard, Index, Position, make_axes, pos
 def _contraction(
     name: str, shape: Callable[..., Shape], numpy: Any, access: Callable[..., Access], *gradients: Any
 ) -> Op:
-    return Op(name, Family.CONTRACTION, shape, numpy, access, lambda total, term: total + term, gradients)
+    def wide(a: NDArray[Any], b: NDArray[Any], **attrs: Any) -> Any:
+        return numpy(a.astype(widened(a.dtype)), b.astype(widened(a.dtype)), **attrs).astype(a.dtype)
+
+    return Op(name, Family.CONTRACTION, shape, wide, access, operator.add, gradients, slow_in_numpy=True)
 
 
 def _inner_access(at: Position, a: Shape, b: Shape) -> Access:

@@ -26,6 +26,10 @@ class Family(enum.Enum):
     """`formula(total, element)` folds elements of the operand, starting from `identity`."""
     CONTRACTION = enum.auto()
     """Sums products of the elements of two operands."""
+    GATHER = enum.auto()
+    """Each element is the one of the first operand that the second picks."""
+    SCATTER = enum.auto()
+    """A copy of the first operand, in which `formula(old, element)` replaces each element that the second picks."""
 
 
 class Access(NamedTuple):
@@ -64,6 +68,8 @@ class Op:
     """For each operand, (cotangent, result, *operands). The backward pass undoes any broadcasting."""
     dtype: Callable[..., DType] = _last_operand
     identity: Callable[..., Number] = _zero
+    slow_in_numpy: bool = False
+    """Whether eager mode runs a kernel for it, even on the CPU."""
 
     def __repr__(self) -> str:
         return self.name

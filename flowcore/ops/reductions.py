@@ -27,7 +27,7 @@ def _reduction(name: str, of: Op, identity: Callable[..., Any], gradient: Callab
     def numpy(x: Any, dims: Shape, keepdim: bool) -> Any:
         assert isinstance(of.numpy, np.ufunc)
         # NumPy adds pairwise only along a contiguous dimension. Along others a float32 total soon stops growing.
-        wide = dtypes.float64 if of is pointwise.add and x.dtype.kind == "f" else x.dtype
+        wide = dtypes.float64 if of is pointwise.add and dtypes.is_float(x.dtype) else dtypes.widened(x.dtype)
         return of.numpy.reduce(x, dims, wide, keepdims=keepdim, initial=identity(x.dtype)).astype(x.dtype, copy=False)
 
     return Op(
@@ -52,6 +52,13 @@ def _share_among_ties(g: Any, y: Any, x: Any, dims: Shape, keepdim: bool) -> Any
     return chosen * (g.reshape(kept) / chosen.sum(dims, keepdim=True))
 
 
+def _product_of_others(g: Any, y: Any, x: Any, dims: Shape, keepdim: bool) -> Any:
+    factors, is_zero = x.masked_fill(x == 0, 1), x == 0
+    others = factors.apply(prod, dims=dims, keepdim=True) / factors
+    return _spread(g, y, x, dims, keepdim) * others.where(is_zero.sum(dims, keepdim=True) == is_zero, 0)
+
+
+prod: Op = _reduction("prod", pointwise.mul, lambda dtype: 1, _product_of_others)
 sum_ = _reduction("sum", pointwise.add, lambda dtype: 0, _spread)
 amax = _reduction("amax", pointwise.maximum, dtypes.lowest, _share_among_ties)
 amin = _reduction("amin", pointwise.minimum, dtypes.highest, _share_among_ties)

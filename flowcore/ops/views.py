@@ -9,11 +9,7 @@ from numpy.typing import NDArray
 from flowcore.dtypes import Shape
 from flowcore.ops.pointwise import broadcast_position, broadcast_shape
 from flowcore.ops.record import Access, Family, Op
-from flowcore.symbolic.index import Axis, Guard, Index, Position, combine, row_major
-
-
-def _with(items: tuple[Any, ...], dim: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:dim], item, *items[dim + 1 :])
+from flowcore.symbolic.index import Axis, Guard, Index, Position, combine, row_major, with_item
 
 
 def _along(dim: int, start: int, step: int, count: int) -> tuple[slice, ...]:
@@ -76,15 +72,15 @@ expand = Op(
 slice_ = Op(
     "slice",
     Family.VIEW,
-    shape=lambda x, dim, start, step, size: _with(x, dim, size),
+    shape=lambda x, dim, start, step, size: with_item(x, dim, size),
     numpy=lambda x, dim, start, step, size: x[_along(dim, start, step, size)],
-    access=lambda at, x, dim, start, step, size: Access((_with(at, dim, at[dim] * step + start),)),
+    access=lambda at, x, dim, start, step, size: Access((with_item(at, dim, at[dim] * step + start),)),
     gradients=(lambda g, y, x, dim, size, **where: g.apply(pad, dim=dim, size=x.shape[dim], value=0, **where),),
 )
 
 
 def _pad_numpy(x: NDArray[Any], dim: int, start: int, step: int, size: int, value: float) -> NDArray[Any]:
-    result = np.full(_with(x.shape, dim, size), value, x.dtype)
+    result = np.full(with_item(x.shape, dim, size), value, x.dtype)
     result[_along(dim, start, step, x.shape[dim])] = x
     return result
 
@@ -93,10 +89,10 @@ def _pad_numpy(x: NDArray[Any], dim: int, start: int, step: int, size: int, valu
 pad: Op = Op(
     "pad",
     Family.REDUCE,
-    shape=lambda x, dim, size, **attrs: _with(x, dim, size),
+    shape=lambda x, dim, size, **attrs: with_item(x, dim, size),
     numpy=_pad_numpy,
     access=lambda at, x, dim, start, step, **attrs: Access(
-        (_with(at, dim, (at[dim] - start) // step),), guards=(Guard((at[dim] - start) % step, 1),)
+        (with_item(at, dim, (at[dim] - start) // step),), guards=(Guard((at[dim] - start) % step, 1),)
     ),
     formula=lambda total, element: element,
     identity=lambda dtype, value, **attrs: value,
@@ -104,10 +100,22 @@ pad: Op = Op(
 )
 
 
+# A copy, as in PyTorch, so that no tensor of ours has a negative stride.
+flip: Op = Op(
+    "flip",
+    Family.REDUCE,
+    shape=lambda x, dim: x,
+    numpy=lambda x, dim: np.flip(x, dim).copy(),
+    access=lambda at, x, dim: Access((with_item(at, dim, at[dim] * -1 + (x[dim] - 1)),)),
+    formula=lambda total, element: element,
+    gradients=(lambda g, y, x, dim: g.apply(flip, dim=dim),),
+)
+
+
 def _unfold_shape(x: Shape, dim: int, size: int, step: int) -> Shape:
     if not 0 < size <= x[dim] or step < 1:
         raise RuntimeError(f"unfold: windows of size {size} and step {step} do not fit dimension {dim} of {x}")
-    return (*_with(x, dim, (x[dim] - size) // step + 1), size)
+    return (*with_item(x, dim, (x[dim] - size) // step + 1), size)
 
 
 def _unfold_numpy(x: NDArray[Any], dim: int, size: int, step: int) -> NDArray[Any]:
@@ -120,13 +128,13 @@ unfold = Op(
     Family.VIEW,
     shape=_unfold_shape,
     numpy=_unfold_numpy,
-    access=lambda at, x, dim, size, step: Access((_with(at[:-1], dim, at[dim] * step + at[-1]),)),
+    access=lambda at, x, dim, size, step: Access((with_item(at[:-1], dim, at[dim] * step + at[-1]),)),
     gradients=(lambda g, y, x, dim, size, step: g.apply(fold, dim=dim, size=x.shape[dim], step=step),),
 )
 
 
 def _fold_numpy(x: NDArray[Any], dim: int, size: int, step: int) -> NDArray[Any]:
-    result = np.zeros(_with(x.shape[:-1], dim, size), x.dtype)
+    result = np.zeros(with_item(x.shape[:-1], dim, size), x.dtype)
     for tap in range(x.shape[-1]):
         result[_along(dim, tap, step, x.shape[dim])] += x[..., tap]
     return result
@@ -135,14 +143,14 @@ def _fold_numpy(x: NDArray[Any], dim: int, size: int, step: int) -> NDArray[Any]
 def _fold_access(at: Position, x: Shape, dim: int, size: int, step: int) -> Access:
     overlap = Axis("r0", -(-x[-1] // step))
     back = Index.of(overlap)
-    return Access(((*_with(at, dim, at[dim] // step - back), at[dim] % step + back * step),), (overlap,))
+    return Access(((*with_item(at, dim, at[dim] // step - back), at[dim] % step + back * step),), (overlap,))
 
 
 # Adds the windows of unfold back into a dimension of `size`.
 fold: Op = Op(
     "fold",
     Family.REDUCE,
-    shape=lambda x, dim, size, step: _with(x[:-1], dim, size),
+    shape=lambda x, dim, size, step: with_item(x[:-1], dim, size),
     numpy=_fold_numpy,
     access=_fold_access,
     formula=lambda total, element: total + element,

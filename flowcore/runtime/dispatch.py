@@ -29,7 +29,7 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any], device: Device =
         node = make_node(op, *[value.node for value in values], **attrs)
         return Lazy(trace, node, device, values[0].storage if op.family is Family.VIEW else None)
     shape = op.shape(*[value.shape for value in values], **attrs)
-    if (device is CPU and op.family is not Family.CONTRACTION) or op.family is Family.SOURCE:
+    if (device is CPU and not op.slow_in_numpy) or op.family is Family.SOURCE:
         with np.errstate(all="ignore"):
             result = np.asarray(op.numpy(*[value.values for value in values], **attrs))
         is_view = op.family is Family.VIEW and (not result.size or np.may_share_memory(result, values[0].values))

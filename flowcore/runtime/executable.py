@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from flowcore import backends
 from flowcore.compiler.plan import compile_plan
-from flowcore.runtime.array import Array, empty
+from flowcore.runtime import generator
+from flowcore.runtime.array import Array, HostArray, empty
 from flowcore.runtime.trace import Lazy, Trace
 
 
@@ -18,6 +19,7 @@ class Executable:
             raise RuntimeError(f"a graph on {self.device} cannot write to a CPU tensor: move it with .to()")
         for slot in self._visitors:
             program.arguments[slot].strides = None  # The copy that each run makes is dense.
+        self._draws, self._key_slot = trace.draws, program.arguments.index(trace.key) if trace.key else None
         self._result_devices = [lazy.device for lazy in results]
         self._messages = [check.message for check in trace.checks]
 
@@ -27,7 +29,9 @@ class Executable:
         self._launch = backend.load(self.plan)
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
-        """The arguments must have the specs that were traced: kernels trust them."""
+        """The arguments must have the specs that were traced: kernels trust them. The random key is added here."""
+        if (slot := self._key_slot) is not None:
+            arguments = [*arguments[:slot], HostArray(generator.default.keys(self._draws)), *arguments[slot:]]
         written = [arguments[slot] for slot in self._written]
         if written:
             _check_writes(written, arguments)

@@ -6,12 +6,12 @@ A write makes a new value; arguments whose value has changed by the end are writ
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from flowcore.devices import CPU, Device
-from flowcore.dtypes import bool_
+from flowcore.dtypes import DType, bool_, int64
 from flowcore.ir import Node, Program, make_node
 from flowcore.ops import pointwise
 from flowcore.runtime.array import Array, Spec, Storage
@@ -45,6 +45,13 @@ class Trace:
         """A plan runs on the GPU if any of its values is there."""
         self.arguments: dict[Node, Lazy] = {}
         self.checks: list[Check] = []
+        self.autocast: DType | None = None
+        """The half in which products are computed, under mixed precision."""
+        self.loss_scale: Any = None
+        """What `backward()` multiplies its gradients by."""
+        self.key: Node | None = None
+        """The argument that holds the generator's next key. It is made for the first of `draws`."""
+        self.draws = 0
         self.gradients: dict[Any, Any] = {}
         """`.grad` of each tensor. The eager ones are neither seen nor touched."""
         self.captures: dict[Any, tuple[Array, Node]] = {}
@@ -64,6 +71,12 @@ class Trace:
             self._captured[key] = self.argument(array.spec).node
         self.captures[tensor] = (array, self._captured[key])
         return self.arguments[self._captured[key]]
+
+    def draw(self) -> tuple[Lazy, int]:
+        """Return the first key of a run, and how many draws the run has made before this one."""
+        self.key = self.key or self.argument(Spec((), int64, (), CPU)).node
+        self.draws += 1
+        return self.arguments[self.key], self.draws - 1
 
     def check(self, culprit: Lazy, message: str) -> None:
         self.checks.append(Check(culprit.node, message))
@@ -85,6 +98,8 @@ class Trace:
 
 class _State(threading.local):
     trace: Trace | None = None
+    observer: Callable[..., Any] | None = None
+    """While a graph logs its build, this makes each call of a module, from (module, args, kwargs)."""
 
 
 state = _State()

@@ -10,7 +10,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+PICKED = "picked"
+"""The name of an axis that no loop runs over: its value is read from a tensor of indices."""
 
 
 class Axis(NamedTuple):
@@ -165,6 +170,15 @@ class Guard(NamedTuple):
 def bounds(at: Position, shape: Sequence[int]) -> tuple[Guard, ...]:
     """The checks that keep `at` inside `shape`, less those that cannot fail."""
     return tuple(guard for guard in map(Guard, at, shape) if not guard.always)
+
+
+def picked_axis(at: Position) -> Axis | None:
+    return next((axis for index in at for axis in index.axes if axis.name == PICKED), None)
+
+
+def with_item(items: tuple[T, ...], dim: int, item: T) -> tuple[T, ...]:
+    """A shape or position with one dimension replaced."""
+    return (*items[:dim], item, *items[dim + 1 :])
 
 
 def make_axes(prefix: str, sizes: Sequence[int]) -> tuple[Axis, ...]:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flowcore.dtypes import DType, Number, bool_
+import numpy as np
+
+from flowcore.dtypes import DType, Number, bool_, float32, is_half
 from flowcore.ordering import reachable
 
 
@@ -22,7 +24,8 @@ class Scalar:
     """An instruction and its arguments.
 
     The leaves keep their meaning in `detail`: "constant" a number, "index" an Index, "inside" a Guard and
-    "load" an element of a buffer. The leaf "total" is the accumulator of the kernel's fold.
+    "load" an element of a buffer. The leaf "total" is the accumulator of the kernel's fold. A "pick" is a
+    load whose argument is the value of the element's axis named PICKED.
     """
 
     instruction: str
@@ -51,14 +54,26 @@ class Scalar:
     def cast(self, dtype: DType) -> Scalar:
         if dtype == self.dtype:
             return self
+        if is_half(self.dtype) or is_half(dtype):
+            return self._cast_half(dtype)
         return self.eq(0) ^ True if dtype == bool_ else Scalar("cast", dtype, (self,))
+
+    def _cast_half(self, dtype: DType) -> Scalar:
+        """A back end meets a half only in a load, a store, or a cast to or from float32."""
+        if float32 not in (self.dtype, dtype):
+            return self.cast(float32).cast(dtype)
+        if self.instruction == "constant" and dtype == float32:
+            return constant(self.detail, dtype)
+        if self.instruction == "cast" and is_half(dtype) and self.arguments[0].dtype == dtype:
+            return self.arguments[0]
+        return Scalar("cast", dtype, (self,))
 
     def like(self, value: Scalar | Number) -> Scalar:
         return value if isinstance(value, Scalar) else constant(value, self.dtype)
 
 
 def constant(value: Number, dtype: DType) -> Scalar:
-    return Scalar("constant", dtype, detail=dtype.type(value).item())
+    return Scalar("constant", dtype, detail=np.array(value, dtype).item())
 
 
 def select(condition: Scalar, if_true: Scalar | Number, if_false: Scalar) -> Scalar:

@@ -68,6 +68,22 @@ class enable_grad(_Switch):
     enabled = True
 
 
+inference_mode = no_grad
+
+
+class set_grad_enabled:
+    """Takes effect at once, and as a context manager ends with its block."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._outer, mode.recording = mode.recording, bool(enabled)
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, *error: object) -> None:
+        mode.recording = self._outer
+
+
 class Step:
     """How one tensor was computed: its `grad_fn`."""
 

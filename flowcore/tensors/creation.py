@@ -1,14 +1,14 @@
 """Functions that make tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowcore import dtypes
 from flowcore.devices import CPU, Device
-from flowcore.dtypes import DType, Number
+from flowcore.dtypes import DType, Number, Shape
 from flowcore.ops import sources
 from flowcore.runtime import trace
 from flowcore.runtime.array import HostArray
@@ -28,7 +28,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Te
     if not isinstance(data, Tensor):
         if not is_array(data):
             return tensor(data, dtype, device)
-        convert = dtype is not None and np.asarray(data).dtype not in dtypes.SUPPORTED
+        convert = dtype is not None and not dtypes.is_supported(np.asarray(data).dtype)
         array = HostArray.of(np.asarray(data, dtype) if convert else data)
         # A graph could not tell an array that build makes on each call from one that lasts.
         array.writeable &= trace.state.trace is None
@@ -41,12 +41,23 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     return as_tensor(array)
 
 
+def from_dlpack(array: Any) -> Tensor:
+    return as_tensor(array)
+
+
 def tensor(data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
     """Copy `data`. Python floats become float32."""
     if not isinstance(data, Tensor) and not is_array(data):
         data = np.array(data, dtype)
         dtype = dtypes.float32 if dtype is None and data.dtype == dtypes.float64 else dtype
     return as_tensor(data, dtype, device).detach().clone().requires_grad_(requires_grad)
+
+
+def checked_shape(size: Sequence[Any]) -> Shape:
+    shape = sizes(size)
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"a tensor's sizes cannot be negative, got {shape}")
+    return shape
 
 
 def full(
@@ -57,9 +68,7 @@ def full(
     device: Where = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    shape = sizes([size])
-    if min(shape, default=0) < 0:
-        raise RuntimeError(f"a tensor's sizes cannot be negative, got {shape}")
+    shape = checked_shape([size])
     dtype = dtypes.checked(dtypes.OF_NUMBER.get(type(fill_value), type(fill_value)) if dtype is None else dtype)
     filled = Tensor._source(sources.full, Device(device or CPU), shape=shape, value=fill_value, dtype=dtype)
     return filled.requires_grad_(requires_grad)
@@ -73,16 +82,28 @@ def ones(*size: Any, **options: Any) -> Tensor:
     return full(sizes(size), 1.0, **options)
 
 
-def zeros_like(input: Tensor, **options: Any) -> Tensor:
-    return zeros(input.shape, **{"dtype": input.dtype, "device": input.device, **options})
+def like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`make`, with the shape, and by default the dtype and device, taken from a tensor."""
+
+    def make_like(input: Any, *arguments: Any, dtype: Any = None, device: Where = None, **options: Any) -> Tensor:
+        input = as_tensor(input)
+        return make(input.shape, *arguments, dtype=dtype or input.dtype, device=device or input.device, **options)
+
+    return make_like
 
 
-def ones_like(input: Tensor, **options: Any) -> Tensor:
-    return ones(input.shape, **{"dtype": input.dtype, "device": input.device, **options})
+zeros_like, ones_like, full_like = like(zeros), like(ones), like(full)
+empty, empty_like = zeros, zeros_like
 
 
 def arange(
-    start: float, end: float | None = None, step: float = 1, *, dtype: DType | None = None, device: Where = None
+    start: float,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: Where = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     start, end = (0, start) if end is None else (start, end)
     exact = np.result_type(start, end, step)
@@ -90,4 +111,15 @@ def arange(
     steps = Tensor._source(sources.iota, Device(device or CPU), size=count, dtype=exact)
     if dtype is None:
         dtype = dtypes.float32 if exact.kind == "f" else dtypes.int64
-    return (steps if (start, step) == (0, 1) else steps * step + start).to(dtype)
+    return (steps if (start, step) == (0, 1) else steps * step + start).to(dtype).requires_grad_(requires_grad)
+
+
+def linspace(start: float, end: float, steps: int, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    requires_grad = options.pop("requires_grad", False)
+    along = arange(steps, dtype=dtypes.float64, **options) / max(steps - 1, 1)
+    return ((1 - along) * start + along * end).to(dtype or dtypes.float32).requires_grad_(requires_grad)
+
+
+def eye(n: int, m: int | None = None, **options: Any) -> Tensor:
+    requires_grad = options.pop("requires_grad", False)
+    return ones(n, n if m is None else m, **options).tril().triu().requires_grad_(requires_grad)

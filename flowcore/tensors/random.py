@@ -1,66 +1,120 @@
-"""Random tensors. A draw depends only on the seed and on how many draws came before, on any device."""
+"""Random tensors. They are ordinary ops on a key, so a graph draws what eager mode would."""
 
+import math
 import random
-import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flowcore import dtypes
-from flowcore.dtypes import DType
+from flowcore.devices import CPU, Device
+from flowcore.dtypes import DType, Shape
+from flowcore.ops import pointwise
 from flowcore.runtime import trace
-from flowcore.tensors.creation import Where, as_tensor
-from flowcore.tensors.shapes import sizes
+from flowcore.runtime.array import HostArray
+from flowcore.runtime.generator import Generator, default, key_offset
+from flowcore.tensors.creation import Where, as_tensor, checked_shape, like
 from flowcore.tensors.tensor import Tensor
 
-_state = (secrets.randbits(64), 0)
+get_rng_state, initial_seed = default.get_state, default.initial_seed
 
-
-def get_rng_state() -> tuple[int, int]:
-    """The seed, and the number of draws since it was set."""
-    return _state
+_FRACTION_BITS = {"float16": 11, "bfloat16": 8, "float32": 24}
+_OTHER_KEY = 0x5851F42D4C957F2D
 
 
 def set_rng_state(new_state: tuple[int, int]) -> None:
-    global _state
-    _state = new_state
+    default.set_state(new_state)
 
 
-def manual_seed(seed: int) -> None:
+def manual_seed(seed: int) -> Generator:
     """Seed flowcore, and the generators that loaders and user code draw from: Python's, NumPy's and torch's."""
-    seed = int(seed) % 2**64
-    set_rng_state((seed, 0))
+    seed = default.manual_seed(seed).initial_seed()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
+    return default
 
 
-def rand(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
+def next_key(generator: Generator | None = None) -> Tensor:
+    """Make one draw, and return its key."""
+    if trace.state.trace is None:
+        return Tensor(HostArray((generator or default).keys(1)))
+    if generator not in (None, default):
+        raise RuntimeError("a graph draws only from the global generator: leave out generator=, and use manual_seed")
+    first, earlier = trace.state.trace.draw()
+    return Tensor(first) + key_offset(earlier)
+
+
+def uniform_from(key: Tensor, shape: Shape, device: Device, dtype: DType = dtypes.float32) -> Tensor:
+    """Uniform in [0, 1), and a pure function of `key`."""
+
+    def bits(key: Tensor, count: int) -> Tensor:
+        return key._places(shape, device).int().apply(pointwise.scramble, key) & ((1 << count) - 1)
+
+    if dtype == dtypes.float64:
+        return (bits(key, 26).double() * 2**27 + bits(~key, 27)) * 2.0**-53
+    if not dtypes.is_float(dtype):
+        raise TypeError(f"expected a floating-point dtype, got {dtype}: use randint for integers")
+    count = _FRACTION_BITS[dtype.name]
+    return (bits(key, count).float() * 2.0**-count).to(dtype)
+
+
+def rand(
+    *size: Any,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Where = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Uniform in [0, 1)."""
-    return _draw("rand", lambda source: source.random(sizes(size), dtype or dtypes.float32), device).requires_grad_(
-        requires_grad
-    )
+    shape, dtype = checked_shape(size), dtypes.checked(dtype or dtypes.float32)
+    return uniform_from(next_key(generator), shape, Device(device or CPU), dtype).requires_grad_(requires_grad)
 
 
-def randn(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
-    drawn = _draw("randn", lambda source: source.standard_normal(sizes(size), dtype or dtypes.float32), device)
-    return drawn.requires_grad_(requires_grad)
+def randn(
+    *size: Any,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Where = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """By the Box-Muller transform."""
+    key, dtype = next_key(generator), dtypes.checked(dtype or dtypes.float32)
+    where = checked_shape(size), Device(device or CPU), dtypes.widened(dtype)
+    radius = ((1 - uniform_from(key, *where)).log() * -2).sqrt()
+    normal = radius * (uniform_from(key ^ _OTHER_KEY, *where) * math.tau).cos()
+    return normal.to(dtype).requires_grad_(requires_grad)
 
 
 def randint(
-    low: int, high: Any, size: Sequence[int] | None = None, *, dtype: DType = dtypes.int64, device: Where = None
+    low: int, high: Any = None, size: Sequence[int] | None = None, *, dtype: DType = dtypes.int64, **options: Any
 ) -> Tensor:
     """`randint(high, size)` or `randint(low, high, size)`."""
-    low, high, size = (0, low, high) if size is None else (low, high, size)
-    return _draw("randint", lambda source: source.integers(low, high, size).astype(dtype), device)
+    if size is None:
+        high, size = None, high
+    low, high = (0, low) if high is None else (low, high)
+    if not 0 < high - low <= 2**63:
+        raise ValueError(f"randint: expected low < high, at most 2**63 apart, got {low} and {high}")
+    return ((rand(size, dtype=dtypes.float64, **options) * float(high - low)).long() + int(low)).to(dtype)
 
 
-def _draw(name: str, draw: Callable[[Any], Any], device: Where) -> Tensor:
-    if trace.state.trace is not None:
-        raise NotImplementedError(f"{name} in build would repeat on every call: draw outside, and pass it in")
-    seed, draws = _state
-    set_rng_state((seed, draws + 1))
-    return as_tensor(draw(np.random.default_rng([seed, draws])), device=device)
+def randperm(n: int, *, dtype: DType = dtypes.int64, **options: Any) -> Tensor:
+    return rand(n, dtype=dtypes.float64, **options).argsort().to(dtype)
+
+
+def normal(mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, **options: Any) -> Tensor:
+    """`mean` and `std` are numbers, with `size`, or at least one is a tensor."""
+    if size is None:
+        return randn_like(as_tensor(mean) + std, **options).mul(std).add(mean)
+    return randn(size, **options).mul(std).add(mean)
+
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """1 with the probability `input`, else 0."""
+    return (rand(input.shape, generator=generator, device=input.device) < input).to(input.dtype)
+
+
+rand_like, randn_like = like(rand), like(randn)

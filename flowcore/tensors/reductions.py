@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from flowcore import dtypes
 from flowcore.dtypes import DType, Shape
-from flowcore.ops import reductions, sources
+from flowcore.ops import reductions
 from flowcore.ops.record import Op
-from flowcore.ops.reductions import reduced_shape
+from flowcore.tensors.joining import pad
 from flowcore.tensors.shapes import dimension, sizes
 
 if TYPE_CHECKING:
@@ -19,12 +19,7 @@ if TYPE_CHECKING:
 Dims: TypeAlias = int | Sequence[int] | None
 
 
-class Max(NamedTuple):
-    values: Tensor
-    indices: Tensor
-
-
-def _dims(input: Tensor, dim: Dims) -> Shape:
+def dimensions(input: Tensor, dim: Dims) -> Shape:
     given = () if dim is None else sizes([dim])
     dims = sorted(dimension(d, input.ndim) for d in given)
     if len(set(dims)) < len(dims):
@@ -32,16 +27,93 @@ def _dims(input: Tensor, dim: Dims) -> Shape:
     return tuple(dims if dims and input.ndim else range(input.ndim))
 
 
-def total(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+def _accumulate(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     if dtype is None:
-        dtype = input.dtype if input.dtype.kind == "f" else dtypes.int64
-    return input.to(dtype).apply(reductions.sum_, dims=_dims(input, dim), keepdim=keepdim)
+        dtype = input.dtype if input.is_floating_point() else dtypes.int64
+    return input.to(dtype).apply(op, dims=dimensions(input, dim), keepdim=keepdim)
 
 
-def mean(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    if input.dtype.kind != "f":
-        raise TypeError(f"mean: expected a floating-point tensor, got {input.dtype}. Convert with .float()")
-    return total(input, dim, keepdim) / math.prod(input.shape[d] for d in _dims(input, dim))
+def total(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return _accumulate(reductions.sum_, input, dim, keepdim, dtype)
+
+
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return _accumulate(reductions.prod, input, dim, keepdim, dtype)
+
+
+def _wide(name: str, input: Tensor) -> Tensor:
+    """A sum of halves may overflow where their mean does not."""
+    if not input.is_floating_point():
+        raise TypeError(f"{name}: expected a floating-point tensor, got {input.dtype}. Convert with .float()")
+    return input.to(dtypes.widened(input.dtype))
+
+
+def _count(input: Tensor, dim: Dims) -> int:
+    return math.prod(input.shape[d] for d in dimensions(input, dim))
+
+
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    input = input.to(dtype=dtype)
+    return (total(_wide("mean", input), dim, keepdim) / _count(input, dim)).to(input.dtype)
+
+
+def var(
+    input: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    wide = _wide("var", input)
+    freedom = max(0, _count(input, dim) - (unbiased if correction is None else correction))
+    return (total((wide - mean(wide.detach(), dim, True)) ** 2, dim, keepdim) / freedom).to(input.dtype)
+
+
+def std(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return _root(var(_wide("std", input), *arguments, **options), 2).to(input.dtype)
+
+
+def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
+    wide, order = _wide("norm", input), 2 if p in ("fro", None) else float(p or 0)
+    if math.isinf(order):
+        return (amax if order > 0 else amin)(input.abs(), dim, keepdim)
+    if order == 0:
+        return total(input != 0, dim, keepdim).to(input.dtype)
+    return _root(total((wide if order == 2 else wide.abs()) ** order, dim, keepdim), order).to(input.dtype)
+
+
+def _root(input: Tensor, degree: float) -> Tensor:
+    """At 0 its gradient is taken to be 0."""
+    return (input.masked_fill(input == 0, 1) ** (1 / degree)).masked_fill(input == 0, 0)
+
+
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    wide = _wide("logsumexp", input)
+    peak = amax(wide.detach(), dim, True)
+    peak = peak.where(peak.isfinite(), 0)
+    logs = total((wide - peak).exp(), dim, keepdim).log()
+    return (logs + peak.reshape(logs.shape)).to(input.dtype)
+
+
+def log_softmax(input: Tensor, dim: int) -> Tensor:
+    shifted = _below_peak("log_softmax", input, dim)
+    return (shifted - total(shifted.exp(), dim, True).log()).to(input.dtype)
+
+
+def softmax(input: Tensor, dim: int) -> Tensor:
+    weights = _below_peak("softmax", input, dim).exp()
+    return (weights / total(weights, dim, True)).to(input.dtype)
+
+
+def _below_peak(name: str, input: Tensor, dim: int) -> Tensor:
+    wide = _wide(name, input)
+    return wide - amax(wide.detach(), dim, True)
+
+
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """Each pass doubles the length of the runs that have been added up."""
+    dtype = dtype or (input.dtype if input.is_floating_point() else dtypes.int64)
+    sums = input.to(dtypes.widened(dtype)).clone()
+    for level in range((input.size(dim) - 1).bit_length() if input.numel() > 1 else 0):
+        sums = sums + pad(sums, dim, 2**level, -(2**level))
+    return sums.to(dtype)
 
 
 def sum_to_size(input: Tensor, *size: Any) -> Tensor:
@@ -55,7 +127,7 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
 
 
 def _extreme(op: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    dims = _dims(input, dim)
+    dims = dimensions(input, dim)
     if any(input.shape[d] == 0 for d in dims):
         raise RuntimeError(f"{op}: there is no element to pick along dimensions {dims} of shape {input.shape}")
     return input.apply(op, dims=dims, keepdim=keepdim)
@@ -70,46 +142,8 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def any_true(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return input.bool().apply(reductions.amax, dims=_dims(input, dim), keepdim=keepdim)
+    return input.bool().apply(reductions.amax, dims=dimensions(input, dim), keepdim=keepdim)
 
 
 def all_true(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return input.bool().apply(reductions.amin, dims=_dims(input, dim), keepdim=keepdim)
-
-
-def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    dims, values = _dims(input, dim), input.detach()
-    return _first_place(values, amax(values, dims, keepdim), dims, keepdim).long()
-
-
-def largest(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-    """`max()` is the largest element, `max(dim)` is (values, indices), and `max(tensor)` is `maximum`."""
-    if dim is None:
-        return amax(input)
-    if hasattr(dim, "apply"):
-        return input.maximum(dim)
-    return Max(first_max(input, _dims(input, dim), keepdim), argmax(input, dim, keepdim))
-
-
-def first_max(input: Tensor, dims: Shape, keepdim: bool = False) -> Tensor:
-    """As `amax`, but the whole gradient goes to the first of equal maxima, as in PyTorch's pooling."""
-
-    def pull_back(wanted: Any, g: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
-        kept = reduced_shape(x.shape, dims, True)
-        first = _first_place(x, y, dims, keepdim).reshape(kept)
-        return [g.reshape(kept).where(_places(x, dims) == first, 0)]
-
-    return amax(input.detach(), dims, keepdim)._record("max", pull_back, [input])
-
-
-def _places(input: Tensor, dims: Shape) -> Tensor:
-    """Numbers the elements along `dims`, in a shape that broadcasts with `input`."""
-    shape = [size if d in dims else 1 for d, size in enumerate(input.shape)]
-    dtype = dtypes.int32 if math.prod(shape) < 2**31 else dtypes.int64
-    return input._source(sources.iota, input.device, size=math.prod(shape), dtype=dtype).reshape(shape)
-
-
-def _first_place(input: Tensor, maxima: Tensor, dims: Shape, keepdim: bool) -> Tensor:
-    places = _places(input, dims)
-    found = (input == maxima.reshape(reduced_shape(input.shape, dims, True))) | input.isnan()
-    return amin(places.where(found, places.numel()), dims, keepdim)
+    return input.bool().apply(reductions.amin, dims=dimensions(input, dim), keepdim=keepdim)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowcore.dtypes import Shape
@@ -54,8 +55,8 @@ def view(input: Tensor, *shape: Any) -> Tensor:
     return result
 
 
-def view_as(input: Tensor, other: Tensor) -> Tensor:
-    return view(input, other.shape)
+def shaped_as(method: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    return lambda input, other: method(input, other.shape)
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -67,8 +68,8 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, *input.shape[:start], math.prod(input.shape[start:stop]), *input.shape[stop:])
 
 
-def squeeze(input: Tensor, dim: int | None = None) -> Tensor:
-    dims = range(input.ndim) if dim is None else [dimension(dim, input.ndim)]
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    dims = range(input.ndim) if dim is None else [dimension(d, input.ndim) for d in sizes([dim])]
     return reshape(input, [size for d, size in enumerate(input.shape) if size != 1 or d not in dims])
 
 
@@ -108,42 +109,38 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return input.apply(views.unfold, dim=range(input.ndim)[dimension], size=size, step=step)
 
 
-def select(input: Tensor, key: Any) -> Tensor:
-    """Index with integers, slices, None and `...`."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    rest = input.ndim - sum(k is not None and k is not Ellipsis for k in keys)
-    gaps = [place for place, k in enumerate(keys) if k is Ellipsis]
-    if rest < 0 or len(gaps) > 1:
-        raise IndexError(f"too many indices for a tensor of shape {input.shape}")
-    gap = gaps[0] if gaps else len(keys)
-    keys[gap : gap + 1] = [slice(None)] * rest
-
-    shape, dim = [], 0
-    for k in keys:
-        if k is None:
-            shape.append(1)
-            continue
-        span = _span(k, input.shape[dim], dim)
-        if span != range(input.shape[dim]):
-            input = input.apply(views.slice_, dim=dim, start=span.start, step=span.step, size=len(span))
-        shape += [len(span)] * isinstance(k, slice)
-        dim += 1
-    return reshape(input, shape)
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    dim = dimension(dim, input.ndim)
+    start += input.shape[dim] * (start < 0)
+    if not 0 <= start <= start + length <= input.shape[dim]:
+        raise IndexError(f"narrow: {length} elements from {start} do not lie in dimension {dim} of {input.shape}")
+    return input.apply(views.slice_, dim=dim, start=start, step=1, size=length)
 
 
-def _span(key: Any, size: int, dim: int) -> range:
-    if isinstance(key, slice):
-        span = range(size)[key]
-        if span.step < 0:
-            raise ValueError(f"a slice's step must be positive, got {span.step}")
-        return span
-    is_mask = isinstance(key, bool) or getattr(key, "dtype", None) == "bool"
-    if is_mask or getattr(key, "ndim", 0) or not hasattr(key, "__index__"):
-        raise NotImplementedError(
-            f"a tensor is indexed by integers, slices, None and ..., and not by a {type(key).__name__} of "
-            "indices or a mask. Index tensor.numpy(), or use flow.where"
-        )
-    index = operator.index(key)
-    if not -size <= index < size:
-        raise IndexError(f"index {index} is out of range for dimension {dim}, which has size {size}")
-    return range(index % size, index % size + 1)
+def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    size, lengths = input.size(dim), split_size_or_sections
+    if not isinstance(lengths, Sequence):
+        lengths = [min(lengths, size - start) for start in range(0, max(size, 1), max(lengths, 1))]
+    if sum(lengths) != size:
+        raise RuntimeError(f"split: pieces of {split_size_or_sections} do not make up a dimension of size {size}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return tuple(narrow(input, dim, start, length) for start, length in zip(starts, lengths, strict=False))
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return split(input, -(-input.size(dim) // chunks), dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(squeeze(narrow(input, dim, start, 1), dim) for start in range(input.size(dim)))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    dim = dimension(dim, input.ndim)
+    return reshape(input, *input.shape[:dim], *sizes, *input.shape[dim + 1 :])
+
+
+def movedim(input: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(input.ndim))
+    order.insert(dimension(destination, input.ndim), order.pop(dimension(source, input.ndim)))
+    return permute(input, order)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -17,15 +18,13 @@ from flowcore.ops.record import Op
 from flowcore.runtime import dispatch, trace
 from flowcore.runtime.array import Array, HostArray, is_dense
 from flowcore.runtime.dispatch import Value
-from flowcore.tensors import arithmetic, autograd, reductions, shapes
+from flowcore.tensors import autograd
 from flowcore.tensors.autograd import Pullback, Step
+from flowcore.tensors.methods import Methods
+from flowcore.tensors.shapes import sizes
 
 
-def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
-    return lambda tensor: tensor.to(dtype)
-
-
-class Tensor:
+class Tensor(Methods):
     """Made by `flow.tensor`, `flow.as_tensor`, `flow.zeros` and the like."""
 
     __array_priority__ = 100  # `array + tensor` is then ours to compute, and keeps its gradient.
@@ -61,6 +60,16 @@ class Tensor:
     def is_lazy(self) -> bool:
         return isinstance(self._value, trace.Lazy)
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.device is not CPU
+
+    def is_floating_point(self) -> bool:
+        return dtypes.is_float(self._value.dtype)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
     # Applying ops
 
     def apply(self, op: Op, *others: Tensor, **attrs: Any) -> Tensor:
@@ -74,7 +83,7 @@ class Tensor:
 
     def _record(self, name: str, pullback: Pullback, operands: Sequence[Tensor]) -> Tensor:
         """Note that this new tensor was computed from `operands`, if they want a gradient."""
-        if autograd.mode.recording and self.dtype.kind == "f":
+        if autograd.mode.recording and self.is_floating_point():
             for operand in operands:
                 operand._check_view()
             if any(operand._requires_grad for operand in operands):
@@ -117,6 +126,16 @@ class Tensor:
     def _source(op: Op, device: Device, **attrs: Any) -> Tensor:
         return Tensor._wrap(dispatch.apply(op, (), attrs, device))
 
+    @staticmethod
+    def _places(shape: Shape, device: Device) -> Tensor:
+        """The elements of `shape`, numbered in order."""
+        dtype = dtypes.int32 if math.prod(shape) < 2**30 else dtypes.int64
+        return Tensor._source(sources.iota, device, size=math.prod(shape), dtype=dtype).reshape(shape)
+
+    def _places_along(self, dims: Sequence[int]) -> Tensor:
+        """Numbers the elements along `dims`, in a shape that broadcasts with this tensor."""
+        return self._places(tuple(size if d in dims else 1 for d, size in enumerate(self.shape)), self.device)
+
     def _owning(self) -> Tensor:
         """Say that this is a view only of a temporary, so it can be written like any result."""
         self._viewed_at = None
@@ -132,12 +151,12 @@ class Tensor:
         recording = autograd.mode.recording and (self._requires_grad or source._requires_grad)
         if recording and self._requires_grad and self.grad_fn is None:
             raise RuntimeError("cannot write to a leaf that requires grad: do it under flow.no_grad()")
-        followed = recording or trace.state.trace is not None
+        followed = self._follows_write(source)
         if followed and self._viewed_at is not None:
-            raise RuntimeError("autograd and graphs cannot write through a view: clone() it, or use flow.where")
+            raise RuntimeError("autograd and graphs cannot write through a view: write x[0] = x[0] + 1")
         if recording:
-            source = source.to(self.device).clone()
-            self.grad_fn, self._requires_grad = source.grad_fn, source._requires_grad
+            written = self._wrap(source._read())._record("copy_", lambda _, g, y, x: [g.to(x.device)], [source])
+            self.grad_fn, self._requires_grad = written.grad_fn, written._requires_grad
         target = self._read()
         dispatch.write(target, source._read())
         target.storage.recorded_writes += followed
@@ -149,8 +168,10 @@ class Tensor:
     def zero_(self) -> Self:
         return self.copy_(0)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].copy_(value)
+    def _follows_write(self, source: Tensor) -> bool:
+        """Whether autograd or a trace has to know of a write, which must then be to a whole tensor."""
+        recording = autograd.mode.recording and (self._requires_grad or source._requires_grad)
+        return recording or trace.state.trace is not None
 
     # Autograd
 
@@ -160,11 +181,15 @@ class Tensor:
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if wanted and self.dtype.kind != "f":
+        if wanted and not self.is_floating_point():
             raise RuntimeError(f"only a floating-point tensor can require grad, and this one is {self.dtype}")
         if self.grad_fn is not None and not wanted:
             raise RuntimeError("only a leaf can stop requiring grad: use detach()")
         self._requires_grad = wanted
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -193,6 +218,8 @@ class Tensor:
         if cotangent.shape != self.shape:
             raise RuntimeError(f"backward: expected a gradient of shape {self.shape}, got {cotangent.shape}")
         with autograd.no_grad():
+            if trace.state.trace is not None and trace.state.trace.loss_scale is not None:
+                cotangent = cotangent * trace.state.trace.loss_scale
             for leaf, found in autograd.gradients(self, cotangent, retain_graph).items():
                 leaf.grad = found.to(leaf.device).clone() if leaf.grad is None else leaf.grad.add_(found)
 
@@ -234,25 +261,34 @@ class Tensor:
     def type(self, dtype: DType) -> Tensor:
         return self.to(dtype=dtype)
 
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
+
     def cpu(self) -> Tensor:
         return self.to(CPU)
 
-    def cuda(self) -> Tensor:
-        return self.to("cuda")
+    def cuda(self, device: int | None = None, non_blocking: bool = False) -> Tensor:
+        return self.to(Device("cuda", device))
 
     def clone(self) -> Tensor:
         return self.apply(pointwise.copy)
 
-    def contiguous(self) -> Tensor:
+    def is_contiguous(self) -> bool:
         value = self._read()
         strides = value.node.strides if isinstance(value, trace.Lazy) else value.spec.strides
-        return self if strides is None or is_dense(self.shape, strides) else self.clone()
+        return strides is None or is_dense(self.shape, strides)
 
-    def new_full(self, size: Sequence[int], fill_value: Number) -> Tensor:
-        return self._source(sources.full, self.device, shape=tuple(size), value=fill_value, dtype=self.dtype)
+    def contiguous(self) -> Tensor:
+        return self if self.is_contiguous() else self.clone()
 
-    def new_ones(self, size: Sequence[int]) -> Tensor:
-        return self.new_full(size, 1)
+    def new_full(self, size: Sequence[int], fill_value: Number, *, dtype: DType | None = None) -> Tensor:
+        return self._source(sources.full, self.device, shape=tuple(size), value=fill_value, dtype=dtype or self.dtype)
+
+    def new_ones(self, *size: Any, dtype: DType | None = None) -> Tensor:
+        return self.new_full(sizes(size), 1, dtype=dtype)
+
+    def new_zeros(self, *size: Any, dtype: DType | None = None) -> Tensor:
+        return self.new_full(sizes(size), 0, dtype=dtype)
 
     # Reading values
 
@@ -300,7 +336,7 @@ class Tensor:
         return float(self._single("float()"))
 
     def __index__(self) -> int:
-        if self.dtype.kind == "f" or self.numel() != 1:
+        if self.is_floating_point() or self.numel() != 1:
             raise TypeError(f"only a tensor of one integer is an index, and this is {self.dtype} {self.shape}")
         return int(self)
 
@@ -318,7 +354,8 @@ class Tensor:
     def __repr__(self) -> str:
         if isinstance(self._value, trace.Lazy):
             return f"tensor(..., size={self.shape}, dtype={self.dtype}, is_lazy='True')"
-        parts = [np.array2string(self._value.numpy(), precision=4, separator=", ", prefix="tensor(")]
+        values = self._value.numpy().astype(dtypes.widened(self.dtype), copy=False)
+        parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
         parts += [f"device='{self.device}'"] * (self.device is not CPU)
         parts += [f"dtype={self.dtype}"] * (self.dtype not in dtypes.OF_NUMBER.values())
         parts += [f"grad_fn={self.grad_fn}" if self.grad_fn else "requires_grad=True"] * self._requires_grad
@@ -330,53 +367,6 @@ class Tensor:
     def __setstate__(self, saved: tuple[NDArray[Any], Device, bool]) -> None:
         values, device, self._requires_grad = saved
         self._value = HostArray.of(values).to(device)
-
-    __hash__ = object.__hash__
-
-    add = __add__ = __radd__ = arithmetic.add
-    sub = __sub__ = arithmetic.sub
-    mul = __mul__ = __rmul__ = arithmetic.mul
-    div = __truediv__ = arithmetic.div
-    pow = __pow__ = arithmetic.power
-    matmul = __matmul__ = arithmetic.matmul
-    neg = __neg__ = arithmetic.neg
-    abs = __abs__ = arithmetic.absolute
-    __rsub__ = arithmetic.reflected(arithmetic.sub)
-    __rtruediv__ = arithmetic.reflected(arithmetic.div)
-    __rmatmul__ = arithmetic.reflected(arithmetic.matmul)
-    add_ = __iadd__ = arithmetic.in_place(arithmetic.add)
-    sub_ = __isub__ = arithmetic.in_place(arithmetic.sub)
-    mul_ = __imul__ = arithmetic.in_place(arithmetic.mul)
-    div_ = __itruediv__ = arithmetic.in_place(arithmetic.div)
-    relu_ = arithmetic.in_place(arithmetic.relu)
-    exp, log, sqrt, relu = arithmetic.exp, arithmetic.log, arithmetic.sqrt, arithmetic.relu
-    maximum, minimum = arithmetic.maximum, arithmetic.minimum
-    where, masked_fill, isnan = arithmetic.where, arithmetic.masked_fill, arithmetic.isnan
-
-    eq = __eq__ = arithmetic.eq  # type: ignore[assignment]
-    ne = __ne__ = arithmetic.ne  # type: ignore[assignment]
-    lt = __lt__ = arithmetic.lt
-    le = __le__ = arithmetic.le
-    gt = __gt__ = arithmetic.gt
-    ge = __ge__ = arithmetic.ge
-    __and__ = __rand__ = arithmetic.bitwise_and
-    __or__ = __ror__ = arithmetic.bitwise_or
-    __xor__ = __rxor__ = arithmetic.bitwise_xor
-    __invert__ = arithmetic.invert
-
-    size, dim, numel = shapes.size, shapes.dim, shapes.numel
-    reshape, view, view_as, flatten = shapes.reshape, shapes.view, shapes.view_as, shapes.flatten
-    squeeze, unsqueeze, expand, unfold = shapes.squeeze, shapes.unsqueeze, shapes.expand, shapes.unfold
-    permute, transpose, t = shapes.permute, shapes.transpose, shapes.t
-    T, mT = property(shapes.t), property(shapes.matrix_transpose)
-    __getitem__ = shapes.select
-
-    sum, mean, sum_to_size = reductions.total, reductions.mean, reductions.sum_to_size
-    amax, amin, argmax = reductions.amax, reductions.amin, reductions.argmax
-    max, any, all = reductions.largest, reductions.any_true, reductions.all_true
-
-    float, double = _converter(dtypes.float32), _converter(dtypes.float64)
-    int, long, bool = _converter(dtypes.int32), _converter(dtypes.int64), _converter(dtypes.bool_)
 
 
 def _pull_back_op(op: Op, attrs: dict[str, Any], wanted: Sequence[bool], *tensors: Tensor) -> list[Tensor | None]:

@@ -6,14 +6,36 @@
 
 #define __global__
 #define __launch_bounds__(threads)
+#define __device__
+#define __float_as_int(x) __builtin_bit_cast(int, x)
+#define from_float16(x) (float)__builtin_bit_cast(_Float16, x)
+#define to_float16(x) __builtin_bit_cast(unsigned short, (_Float16)(x))
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
 #define sqrtf __builtin_sqrtf
 #define sqrt __builtin_sqrt
 #define expf __builtin_expf
 #define exp __builtin_exp
+#define expm1f __builtin_expm1f
+#define expm1 __builtin_expm1
 #define logf __builtin_logf
 #define log __builtin_log
+#define log1pf __builtin_log1pf
+#define log1p __builtin_log1p
+#define sinf __builtin_sinf
+#define sin __builtin_sin
+#define cosf __builtin_cosf
+#define cos __builtin_cos
+#define tanhf __builtin_tanhf
+#define tanh __builtin_tanh
+#define erff __builtin_erff
+#define erf __builtin_erf
+#define floorf __builtin_floorf
+#define floor __builtin_floor
+#define rintf __builtin_rintf
+#define rint __builtin_rint
+#define powf __builtin_powf
+#define pow __builtin_pow
 #define __int_as_float(bits) __builtin_bit_cast(float, (int)(bits))
 #define __longlong_as_double(bits) __builtin_bit_cast(double, bits)
 

@@ -1,40 +1,19 @@
 """The op table. A row runs on flowcore or on torch: `m` is the library and `F` its nn.functional."""
 
-import zlib
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
-
-class Case(NamedTuple):
-    function: Callable
-    inputs: list
-    """For each input a shape, filled with normal floats, or the array itself."""
-    smooth: bool = True
-    """False where the values sit on a kink or are not finite, which finite differences cannot judge."""
-
-    def arrays(self, dtype=np.float32):
-        random = np.random.default_rng(zlib.crc32(repr(self.inputs).encode()))
-        drawn = [random.standard_normal(x) if isinstance(x, tuple) else x for x in self.inputs]
-        return [np.array(x, dtype if np.asarray(x).dtype.kind == "f" else None) for x in drawn]
+from tests.flowcore.case import INTEGERS, SPECIAL, TIES, Case, labels
+from tests.flowcore.layer_cases import LAYER_CASES
 
 
-def conv(images, weights, **options):
-    return Case(lambda m, F, x, w, b: F.conv2d(x, w, b, **options), [images, weights, weights[:1]])
+def assigned(m, F, x, v, i):
+    y = x * 2
+    y[1, ::3] = v
+    y[i, 2] = v * v
+    y[y > 2] = 0.5
+    y[:, i, i] = 3
+    return y
 
-
-def pool(images, *arguments, **options):
-    return Case(lambda m, F, x: F.max_pool2d(x, *arguments, **options), [images], isinstance(images, tuple))
-
-
-def labels(*values):
-    return np.array(values)
-
-
-SPECIAL = np.array([0.0, 1.0, -2.5, 1e-30, 88.0, 100.0, -110.0, np.inf, -np.inf, np.nan])
-TIES = np.array([[1.0, 3, 3, 0], [3, 3, 2, 0], [0, 0, 5, 5], [0, 0, 5, 1]])
-INTEGERS = np.arange(-9, 12).reshape(3, 7)
 
 CASES = {
     "arithmetic": Case(lambda m, F, a, b: (a + b) * (a - 2) / (b * b + 1) - (3 - a) + 1 / (2 + a**2), [(3, 7), (3, 7)]),
@@ -68,38 +47,66 @@ CASES = {
     "amax_of_ties": Case(lambda m, F, x: (x.amax(1), *x.max(0)), [TIES], False),
     "argmax": Case(lambda m, F, x: (x.argmax(), x.argmax(1), *x.max(0, keepdim=True)), [(21, 6)]),
     "max_of_nan": Case(lambda m, F, x: (x.detach().amax(), x.argmax(), x[:-1].argmax()), [SPECIAL], False),
+    "functions": Case(lambda m, F, x: (x.tanh(), x.sigmoid(), x.erf(), x.sin() * x.cos(), x.expm1()), [(37,)]),
+    "functions_of_special_values": Case(
+        lambda m, F, x: [f(x.detach()) for f in (m.tanh, m.sigmoid, m.erf, m.floor, m.isinf, m.isfinite, m.sign)],
+        [SPECIAL],
+        False,
+    ),
+    "powers": Case(
+        lambda m, F, a, b: ((a * a + 1) ** b, 2**a, a**3, a.exp() ** -1.5, a.exp().rsqrt(), (a * a).log1p(), a**0),
+        [(9,), (2, 9)],
+    ),
+    "rounding": Case(
+        lambda m, F, x: (x.floor(), x.ceil(), x.round(), x.trunc(), x.detach() // 2, x % -2), [INTEGERS / 2], False
+    ),
+    "integer_division": Case(
+        lambda m, F, i, j: (i // j, i % j, m.div(i, j, rounding_mode="trunc"), 7 // j, i**2, i.byte() // 3),
+        [INTEGERS, labels(-4, -1, 1, 2, 3, 5, -2)],
+    ),
+    "clamp_lerp": Case(lambda m, F, a, b: (a.clamp(-0.5, 0.7), a.clamp(min=b), a.lerp(b, 0.3)), [(3, 9), (9,)]),
+    "statistics": Case(
+        lambda m, F, x: (x.var(), x.std(1, unbiased=False), x.norm(), x.norm(1, 0), x.logsumexp(1), x.prod(0)),
+        [(5, 19)],
+    ),
+    "statistics_of_zeros": Case(lambda m, F, x: (x.prod(0), x.prod(1), x[2:, :2].norm()), [TIES], False),
+    "cumsum": Case(lambda m, F, x: (x.cumsum(0), x.cumsum(-1), (x > 0).cumsum(1)), [(3, 21)]),
+    "argmin": Case(lambda m, F, x: (x.argmin(), *x.min(1), x.min()), [(6, 21)]),
+    "topk": Case(lambda m, F, x: (*x.topk(3), *x.topk(2, 0, largest=False)), [(5, 23)]),
+    "sort": Case(lambda m, F, x: (*x.sort(), x.argsort(1, descending=True)), [(3, 23)]),
+    "sort_of_ties_and_nan": Case(
+        lambda m, F, x: [y.argsort(dim=0, descending=d, stable=True) for y in (x, x.repeat(3)) for d in (False, True)],
+        [np.array([np.nan, 1, np.inf, -np.inf, np.nan, 1, -np.inf])],
+        False,
+    ),
+    "cat_stack": Case(
+        lambda m, F, a, b: (m.cat([a, b * 2, a[:, :0], b], 1), m.stack([a, a * a, a + 1], -1)), [(3, 11), (3, 2)]
+    ),
+    "split": Case(lambda m, F, x: (*x.split(4, 1), x.chunk(2)[1] * 2, x.unbind(1)[3]), [(3, 10)]),
+    "rearrange": Case(
+        lambda m, F, x: (x.flip(0, 1), x.roll(4, 1), x.repeat(2, 1, 2), x.repeat_interleave(2, 0), x.tril(1)), [(3, 10)]
+    ),
+    "gather": Case(
+        lambda m, F, x, i: (x.gather(1, i), x.T.gather(0, i.T), x.index_select(1, i[0]) * 2),
+        [(11, 6), np.arange(90).reshape(10, 9) ** 2 % 7 % 6],
+    ),
+    "index_rows": Case(lambda m, F, x, i: x.exp()[i] + 1, [(5, 3, 19), labels([4, -1, 0], [0, 2, -5])]),
+    "index_several": Case(
+        lambda m, F, x, i: (x[i, :, i - 1], x[1:, i[:, None], [0, 3]], x[2, ..., i[0]], x[i[:0]]),
+        [(4, 3, 5), labels(2, 0, 1, 2)],
+    ),
+    "scatter": Case(
+        lambda m, F, x, s, i: (x.scatter_add(1, i, s), x.scatter(1, i[:, :2], s[:, :2]), x.scatter(1, i, 7.0)),
+        [(10, 4), (10, 9), np.arange(90).reshape(10, 9) % 4],
+    ),
+    "assignment": Case(assigned, [(4, 5, 9), (2, 9), labels(3, 0)]),
     "any_all": Case(lambda m, F, x: ((x > 2).any(1), (x > -2).all(0), (x > 9).any()), [(7, 70)]),
     "empty": Case(lambda m, F, x, w: (x.sum(0), x * 2, F.linear(x, w), x.T @ x), [(0, 4), (3, 4)]),
     "matmul": Case(lambda m, F, a, b: a @ b, [(13, 29), (29, 17)]),
     "matmul_vectors": Case(lambda m, F, a, v: (a @ v, v @ a.T, v @ v), [(5, 19), (19,)]),
     "matmul_batched": Case(lambda m, F, a, b: a @ b, [(2, 1, 5, 9), (3, 9, 4)]),
     "matmul_with_itself": Case(lambda m, F, a: a @ a + a, [(18, 18)]),
-    "linear": Case(lambda m, F, x, w, b: F.linear(x, w, b), [(2, 17, 12), (7, 12), (7,)]),
-    "conv": conv((9, 2, 9, 8), (5, 2, 3, 4)),
-    "conv_padded": conv((17, 3, 7, 13), (4, 3, 3, 3), padding=1),
-    "conv_strided": conv((2, 5, 11, 10), (18, 5, 3, 2), stride=(2, 3), padding=(2, 1)),
-    "conv_dilated": conv((3, 2, 12, 9), (3, 2, 3, 3), dilation=2, padding=1),
-    "conv_grouped": conv((2, 6, 6, 5), (9, 2, 3, 3), groups=3),
-    "conv_depthwise": conv((1, 20, 6, 7), (20, 1, 3, 3), groups=20, padding=1),
-    "conv_1x1": conv((1, 19, 5, 5), (33, 19, 1, 1)),
-    "conv_one_image": conv((3, 6, 6), (2, 3, 6, 6)),
-    "conv_large_batch": conv((67, 2, 24, 24), (3, 2, 3, 3)),
-    "pool": pool((9, 3, 7, 8), 2),
-    "pool_overlapping": pool((2, 3, 9, 10), 3, stride=2, padding=1),
-    "pool_dilated": pool((2, 9, 9), (2, 3), stride=(3, 1), dilation=2),
-    "pool_wide": pool((2, 2, 10, 11), 5),
-    "pool_of_ties": pool(TIES[None, None], 2),
-    "softmax": Case(lambda m, F, x: (F.softmax(x, 0), F.log_softmax(x * 30, -1)), [(6, 23)]),
-    "cross_entropy": Case(lambda m, F, x, y: F.cross_entropy(x, y), [(5, 10), labels(3, 0, -100, 9, 3)]),
-    "cross_entropy_per_pixel": Case(
-        lambda m, F, x, y: F.cross_entropy(x, y, reduction="none", ignore_index=1),
-        [(2, 20, 2), labels([1, 19], [0, 4])],
-    ),
-    "cross_entropy_mean_over_pixels": Case(
-        lambda m, F, x, y: F.cross_entropy(x, y), [(4, 4, 5, 5), np.arange(100).reshape(4, 5, 5) % 7 % 4]
-    ),
-    "nll": Case(lambda m, F, x, y: F.nll_loss(x, y, reduction="sum"), [(3, 4), labels(3, 0, 1)]),
-    "mse": Case(lambda m, F, a, b: F.mse_loss(a, b), [(7, 3), (7, 3)]),
+    **LAYER_CASES,
 }
 
 
@@ -117,7 +124,7 @@ def values_and_gradients(library, case, inputs):
 
 def outputs_of(library, case, inputs):
     outputs = case.function(library, library.nn.functional, *inputs)
-    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 
 
 def cotangent(output):

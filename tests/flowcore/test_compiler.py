@@ -87,7 +87,7 @@ def square_and_add(dtype="float32"):
 
 def test_a_cluster_lowers_from_any_order_with_operands_used_twice():
     x, square, both, buffers = square_and_add()
-    kernel = lower(Cluster([both], dict.fromkeys([both, square]), {x: None}), "G_0", buffers, REGISTRY)
+    (kernel,) = lower(Cluster([both], dict.fromkeys([both, square]), {x: None}), "G_0", buffers, REGISTRY)
     assert [scalar.instruction for scalar in kernel.body] == ["load", "mul", "add"]
     assert repr(kernel).startswith("kernel G_0 for i0 < 3")
 

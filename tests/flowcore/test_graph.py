@@ -230,7 +230,8 @@ def test_a_bad_label_is_named_and_changes_nothing(label, device, capsys):
         (lambda x: x * np.random.rand(), RuntimeError, "drew from random"),
         (lambda x, rng=np.random.default_rng(0): x * rng.normal(), RuntimeError, "drew from random"),  # noqa: B008
         (lambda x: setattr(x, "data", x * 2), RuntimeError, "cannot assign to .data"),
-        (lambda x: x * flow.rand(3), NotImplementedError, "draw outside"),
+        (lambda x: x[x > 0], RuntimeError, "cannot select by a mask"),
+        (lambda x: flow.rand(3, generator=flow.Generator()), RuntimeError, "only from the global generator"),
         (lambda x: nn.Parameter(x), RuntimeError, "make layers in __init__"),
         (lambda x: Function(flow.relu)(x), RuntimeError, "inside another graph"),
     ],

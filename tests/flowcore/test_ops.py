@@ -1,5 +1,6 @@
 """Every row of the op table: eager, compiled for each vector width and for CUDA, and by finite differences."""
 
+import math
 import platform
 
 import numpy as np
@@ -84,12 +85,47 @@ def test_gradients_match_finite_differences(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "low", "high"), [("exp", -104, 88.7), ("log", 0, 2), ("log", 0, 1e-38), ("log", 1, 3e38)]
+    ("name", "low", "high"),
+    [
+        ("exp", -104, 88.7),
+        ("log", 0, 2),
+        ("log", 0, 1e-38),
+        ("log", 1, 3e38),
+        ("tanh", -11, 11),
+        ("tanh", 0, 1e-3),
+        ("erf", -5, 5),
+        ("erf", 0, 1e-3),
+    ],
 )
 def test_polynomials_are_within_three_ulps(name, low, high):
     x = np.random.default_rng(0).uniform(low, high, 200_000).astype(np.float32)
-    exact = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
+    exact = np.vectorize(getattr(math, name))(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_array_max_ulp(Function(getattr(flow, name))(x).numpy(), exact, 3)
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_kernels_convert_halves_exactly(half, device):
+    half = getattr(flow, half)
+    every = np.arange(2**16).astype(np.uint16).view(half)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        midway = (wide[:-1] / 2 + wide[1:] / 2).view(np.int32)
+        floats = np.concatenate([wide, *[(midway + nudge).view(np.float32) for nudge in (-1, 0, 1)], wide * 1.0001])
+        narrow = floats.astype(half).astype(np.float32)
+    results = Function(lambda a, b: (a.float(), b.to(half)))(*[flow.tensor(x, device=device) for x in (every, floats)])
+    np.testing.assert_array_equal(results[0].numpy(), wide)
+    np.testing.assert_array_equal(results[1].numpy().astype(np.float32), narrow)
+
+
+@pytest.mark.parametrize(("half", "tolerance"), [("float16", 4e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize("name", ["arithmetic", "sums", "long_sums", "matmul", "index_rows", "scatter", "cat_stack"])
+def test_halves_stay_close_to_float32(name, half, tolerance, device):
+    case, half = CASES[name], getattr(flow, half)
+    expected = interpret(both_passes(case), [x.astype("f4") if x.dtype == half else x for x in case.arrays(half)])
+    for run in (Function(both_passes(case)), both_passes(case)):
+        results = run(*[flow.tensor(x, device=device) for x in case.arrays(half)])
+        assert {result.dtype for result in results} == {half}
+        assert_close([result.float() for result in results], expected, tolerance)
 
 
 def test_a_long_sum_does_not_drift():

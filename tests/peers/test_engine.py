@@ -25,7 +25,7 @@ def test_values_and_gradients(case):
 
 
 def test_promotion():
-    operands = [np.ones(shape, dtype) for dtype in flow.dtypes.SUPPORTED for shape in [(), (1,)]]
+    operands = [np.ones(shape, dtype) for dtype in (*flow.dtypes.COMPUTED, flow.float16) for shape in [(), (1,)]]
     for a, b, operation in itertools.product(operands, [*operands, True, 2, 0.5], [operator.mul, operator.truediv]):
         ours, theirs = (operation(m.tensor(a), m.tensor(b) if isinstance(b, np.ndarray) else b) for m in (flow, torch))
         assert ours.dtype == theirs.numpy().dtype, (a, b)

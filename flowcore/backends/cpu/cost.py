@@ -13,9 +13,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from flowcore.backends.cpu.instructions import LIBM
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
-from flowcore.dtypes import Shape, float32
+from flowcore.dtypes import Shape, float32, is_float, widened
 from flowcore.symbolic.index import Axis, Index, Position, row_major
 from flowcore.symbolic.scalar import Scalar
 
@@ -68,9 +69,9 @@ def options(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) ->
         sliding = {axis for index in indices if len(index.axes) > 1 for axis in index.terms}
         axes = [axis for axis in axes if Index.of(axis) in indices and axis not in sliding]
     values = [*kernel.step, *[value for _, value in kernel.stores]]
-    floats = [value.dtype for value in values if value.dtype.kind == "f"] or [float32]
+    floats = [widened(value.dtype) for value in values if is_float(value.dtype)] or [float32]
     lanes = target.vector_bytes // min(dtype.itemsize for dtype in floats)
-    schedules = [*[Schedule(axis, lanes) for axis in axes], Schedule(None, 1)]
+    schedules = [*[Schedule(axis, lanes) for axis in axes if axis != kernel.serial], Schedule(None, 1)]
     return [_Estimate(kernel, schedule, layouts).best(target) for schedule in schedules]
 
 
@@ -159,6 +160,9 @@ class _Estimate:
 
     def _map_tiles(self) -> Iterator[Tile]:
         """Unrolling the innermost axis by its small divisors takes the divisions out of the loop."""
+        if self.kernel.serial:
+            yield {}
+            return
         for axis in self.kernel.axes[-1:]:
             size = _period(axis, [index for element in self.kernel.elements for index in element.at])
             if axis != self.schedule.lane_axis and 1 < size <= min(4, axis.size):
@@ -196,7 +200,7 @@ def _period(axis: Axis, indices: list[Index]) -> int:
 
 
 def _operations(scalars: list[Scalar]) -> int:
-    return sum(12 if scalar.instruction in ("exp", "log") else 1 for scalar in scalars if scalar.arguments)
+    return sum(12 if scalar.instruction in LIBM else 1 for scalar in scalars if scalar.arguments)
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

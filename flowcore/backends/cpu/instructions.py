@@ -4,15 +4,17 @@ import struct
 
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.compiler.lower import Registry
-from flowcore.dtypes import SUPPORTED, DType, Number
+from flowcore.dtypes import COMPUTED, DType, Number, kind
 from flowcore.symbolic.scalar import Scalar
+
+LIBM = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow")
 
 # By the kind of the last argument: float, signed, unsigned or bool. "@" marks an intrinsic.
 _OPCODES = {
     "add": {"f": "fadd", "i": "add", "u": "add", "b": "or"},
     "sub": {"f": "fsub", "i": "sub", "u": "sub"},
     "mul": {"f": "fmul", "i": "mul", "u": "mul", "b": "and"},
-    "div": {"f": "fdiv"},
+    "div": {"f": "fdiv", "i": "sdiv", "u": "udiv"},
     "neg": {"f": "fneg", "i": "sub", "u": "sub"},
     "lt": {"f": "fcmp olt", "i": "icmp slt", "u": "icmp ult", "b": "icmp ult"},
     "le": {"f": "fcmp ole", "i": "icmp sle", "u": "icmp ule", "b": "icmp ule"},
@@ -23,20 +25,24 @@ _OPCODES = {
     "shift": {"i": "ashr"},
     "fma": {"f": "@llvm.fmuladd"},
     "sqrt": {"f": "@llvm.sqrt"},
-    "exp": {"f": "@llvm.exp"},
-    "log": {"f": "@llvm.log"},
+    "floor": {"f": "@llvm.floor"},
+    "rint": {"f": "@llvm.rint"},
+    **{name: {"f": "libm"} for name in LIBM},
+    "pick": {"i": "pick"},
     "select": dict.fromkeys("fiub", "select"),
     "cast": dict.fromkeys("fiub", "cast"),
     "bitcast": dict.fromkeys("fi", "bitcast"),
 }
 
 REGISTRY = Registry(
-    "cpu", {name: tuple(dtype for dtype in SUPPORTED if dtype.kind in kinds) for name, kinds in _OPCODES.items()}
+    "cpu", {name: tuple(dtype for dtype in COMPUTED if dtype.kind in kinds) for name, kinds in _OPCODES.items()}
 )
 
 
 def memory_type(dtype: DType) -> str:
-    return {4: "float", 8: "double"}[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
+    """A half is only its bits."""
+    is_native = dtype.kind == "f" and dtype in COMPUTED
+    return {4: "float", 8: "double"}[dtype.itemsize] if is_native else f"i{8 * dtype.itemsize}"
 
 
 def register_type(dtype: DType) -> str:
@@ -62,10 +68,12 @@ def shuffle(asm: Assembler, vector: str, type_: str, lanes: range | list[int], s
 def compute(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) -> str:
     """Emit `scalar`'s instruction on the registers `arguments`."""
     source = scalar.arguments[-1].dtype
-    opcode = _OPCODES[scalar.instruction][source.kind]
+    opcode = _OPCODES[scalar.instruction][kind(source)]
     result = vector_type(scalar.dtype, width)
     types = [vector_type(argument.dtype, width) for argument in scalar.arguments]
     typed = ", ".join(f"{type_} {argument}" for type_, argument in zip(types, arguments, strict=True))
+    if opcode == "libm":
+        return _call_for_each_lane(asm, scalar, arguments, width)
     if opcode.startswith("@"):
         function = f"{result} {opcode}.v{width}f{8 * source.itemsize}"
         asm.declarations[f"declare {function}({', '.join(types)})"] = None
@@ -78,6 +86,17 @@ def compute(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) ->
     if scalar.instruction == "neg" and source.kind != "f":
         arguments = ["zeroinitializer", *arguments]
     return asm.value(f"{opcode} {types[0]} {', '.join(arguments)}")
+
+
+def _call_for_each_lane(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) -> str:
+    type_, vector, result = memory_type(scalar.dtype), vector_type(scalar.dtype, width), "poison"
+    function = f"{type_} @{scalar.instruction}{'f' * (type_ == 'float')}"
+    asm.declarations[f"declare {function}({', '.join([type_] * len(arguments))}) nounwind memory(none)"] = None
+    for lane in range(width):
+        values = [f"{type_} {asm.value(f'extractelement {vector} {x}, i32 {lane}')}" for x in arguments]
+        value = asm.value(f"call {function}({', '.join(values)})")
+        result = asm.value(f"insertelement {vector} {result}, {type_} {value}, i32 {lane}")
+    return result
 
 
 def _conversion(source: DType, to: DType) -> str:

@@ -79,7 +79,7 @@ class _Emitter:
         wanted = min(math.ceil(self.schedule.cycles / TASK_CYCLES), MAX_TASKS)
         shares = {}
         for axis in self.kernel.axes:
-            shares[axis] = max(1, min(self.schedule.passes(axis), wanted))
+            shares[axis] = 1 if axis == self.kernel.serial else max(1, min(self.schedule.passes(axis), wanted))
             wanted //= shares[axis]
         asm, rest = self.asm, "%task"
         for axis, count in reversed(shares.items()):
@@ -115,7 +115,7 @@ class _Emitter:
             given[number] = point.evaluate(kernel.body, given[number])
             for element, value in kernel.stores:
                 if not by_rows[element]:
-                    point.store(element, given[number][value])
+                    point.store(element, value, given[number])
         for element, value in kernel.stores:
             if rows := by_rows[element]:
                 rows.store([registers[value] for registers in given])

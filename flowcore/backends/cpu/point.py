@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cache, reduce
 
-from flowcore.backends.cpu import instructions, polynomials
+from flowcore.backends.cpu import halves, instructions, polynomials
 from flowcore.backends.cpu.assembler import Assembler
-from flowcore.backends.cpu.instructions import literal, memory_type, vector_type
-from flowcore.compiler.kernel import Buffer, Element, Layouts
-from flowcore.dtypes import DType, float32
+from flowcore.backends.cpu.instructions import literal, memory_type, register_type, vector_type
+from flowcore.compiler.kernel import Buffer, Element, Layouts, is_indexed
+from flowcore.dtypes import DType, float32, is_half
 from flowcore.symbolic.index import Axis, Guard, Index
 from flowcore.symbolic.scalar import Scalar, walk
 
@@ -52,8 +52,30 @@ class Point:
         tests = [self.asm.value(f"icmp ult i64 {self._index(g.value)}, {g.size}") for g in guards if not g.always]
         return reduce(lambda a, b: self.asm.value(f"and i1 {a}, {b}"), tests) if tests else "true"
 
-    def store(self, element: Element, register: str) -> None:
-        element, layout, dtype = (element.substitute(self.values), self.layouts[element.buffer], element.buffer.dtype)
+    def store(self, element: Element, value: Scalar, registers: Mapping[Scalar, str]) -> None:
+        element = element.substitute(self.values)
+        if value.instruction != "put":
+            self._store(element, registers[value])
+            return
+        index, type_ = value.arguments[0], vector_type(value.dtype, self.width)
+        for number, (point, picked) in enumerate(self._picked(element, index, registers[index])):
+            lanes = range(number, number + point.width)
+            point._store(picked, instructions.shuffle(self.asm, registers[value], type_, lanes))
+
+    def _picked(self, element: Element, index: Scalar, register: str) -> list[tuple[Point, Element]]:
+        """The element that `index` picks: for all the lanes at once if they agree on it, else for each."""
+
+        def lane_of(number: int) -> Element:
+            return element.picking(self.asm.value(f"extractelement <{self.width} x i64> {register}, i32 {number}"))
+
+        leaves = [scalar.detail.substitute(self.values) for scalar in walk([index]) if is_indexed(scalar)]
+        if all(leaf.substitute(self.lanes[0]) == leaf for leaf in leaves):
+            return [(self, lane_of(0))]
+        single = Point(self.asm, self.parameters, self.layouts, {}, self.lane._replace(size=1))
+        return [(single, lane_of(number).substitute(lane)) for number, lane in enumerate(self.lanes)]
+
+    def _store(self, element: Element, register: str) -> None:
+        layout, dtype = self.layouts[element.buffer], element.buffer.dtype
         offset, type_ = layout.offset(element.at), memory_type(dtype)
         vector = f"<{self.width} x {type_}>"
         if dtype.kind == "b":
@@ -83,6 +105,19 @@ class Point:
                     self.asm.known[key] = self._load(scalar.detail.substitute(self.values))
                 register: str = self.asm.known[key]
                 return register
+            case "pick":
+                picks = self._picked(scalar.detail.substitute(self.values), scalar.arguments[0], arguments[0])
+                vectors, type_ = [point._load(element) for point, element in picks], register_type(scalar.dtype)
+                if len(vectors) == 1:
+                    return vectors[0]
+                return self._gather(
+                    type_, [self.asm.value(f"extractelement <1 x {type_}> {x}, i32 0") for x in vectors]
+                )
+            case "put":
+                return arguments[1]
+            case "cast" if is_half(scalar.dtype) or is_half(scalar.arguments[0].dtype):
+                x = Scalar("given", scalar.arguments[0].dtype)
+                return self.formula(halves.convert(x, scalar.dtype), {x: arguments[0]})
             case "inside":
                 return self.mask([scalar.detail.substitute(self.values)])
             case "index":

@@ -1,7 +1,8 @@
-"""exp and log for float32 in plain arithmetic. LLVM's own would become one libm call for each lane."""
+"""exp, log, tanh and erf for float32 in plain arithmetic. LLVM's own would become one libm call for each lane."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -41,6 +42,45 @@ def _log(x: Scalar) -> Scalar:
     return select((x.like(0) < x) & (x < math.inf), result, special)
 
 
+def _tanh(x: Scalar) -> Scalar:
+    near_zero = x * _horner(x * x, _fit(_tanh_over_x, 0, 0.6**2, 5))
+    return _odd(x, 0.6, near_zero, lambda size: x.like(1) - x.like(2) / (_exp(size + size) + 1))
+
+
+def _erf(x: Scalar) -> Scalar:
+    """Past 1 it is 1 - exp(a polynomial), and past 4 that rounds to 1."""
+
+    def far(size: Scalar) -> Scalar:
+        return x.like(1) - _exp(_horner(select(x.like(4) < size, 4, size) - 1, _fit(_log_erfc_past_one, 0, 3, 8)))
+
+    return _odd(x, 1, x * _horner(x * x, _fit(_erf_over_x, 0, 1, 6)), far)
+
+
+def _tanh_over_x(square: float) -> float:
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc_past_one(x: float) -> float:
+    return math.log(math.erfc(x + 1))
+
+
+def _odd(x: Scalar, limit: float, near_zero: Scalar, far: Callable[[Scalar], Scalar]) -> Scalar:
+    size = select(x < 0, x.call("neg"), x)
+    value = far(size)
+    return select(size < limit, near_zero, select(x < 0, value.call("neg"), value))
+
+
+@cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """The coefficients of the polynomial that meets `function` at the Chebyshev points."""
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return list(map(float, fitted.convert(kind=np.polynomial.Polynomial).coef))
+
+
 def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -52,4 +92,4 @@ def _power_of_two(n: Scalar) -> Scalar:
     return Scalar("bitcast", float32, ((n + _BIAS) * 2**_FRACTION_BITS,))
 
 
-FOR_FLOAT32: dict[str, Callable[[Scalar], Scalar]] = {"exp": _exp, "log": _log}
+FOR_FLOAT32: dict[str, Callable[[Scalar], Scalar]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}

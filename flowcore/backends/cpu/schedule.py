@@ -74,7 +74,7 @@ def _flatten(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Kernel:
         layout = layouts.get(element.buffer) or Layout.dense(element.buffer.shape)
         return layout.offset(element.substitute(pieces).at).stride(flat) is not None
 
-    if kernel.fold or any(scalar.instruction in ("index", "inside") for scalar in kernel.body):
+    if kernel.fold or kernel.serial or any(scalar.instruction in ("index", "inside") for scalar in kernel.body):
         return kernel
     for first in range(len(kernel.axes) - 1):
         inner = kernel.axes[first:]

@@ -11,7 +11,7 @@ import numpy as np
 from flowcore.compiler.kernel import Element, Fold, Kernel, Layouts, total
 from flowcore.compiler.lower import Registry
 from flowcore.compiler.plan import Code
-from flowcore.dtypes import SUPPORTED, DType, Number
+from flowcore.dtypes import COMPUTED, DType, Number, is_half
 from flowcore.symbolic.index import Axis, Guard, Index, unravel
 from flowcore.symbolic.scalar import Scalar, walk
 
@@ -26,6 +26,8 @@ _TYPES = {
     "int16": "short",
     "int32": "int",
     "int64": "long long",
+    "float16": "unsigned short",
+    "bfloat16": "unsigned short",
     "float32": "float",
     "float64": "double",
 }
@@ -36,12 +38,13 @@ _WRAPPING = {
     "mul": "({u}){0} * ({u}){1}",
     "neg": "0 - ({u}){0}",
 }
+_FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "floor", "rint")
 # The text of each instruction, and the kinds of its last argument. {f} is the suffix of float functions.
 _TEMPLATES = {
     "add": ("{0} + {1}", "fiub"),
     "sub": ("{0} - {1}", "fiu"),
     "mul": ("{0} * {1}", "fiub"),
-    "div": ("{0} / {1}", "f"),
+    "div": ("{0} / {1}", "fiu"),
     "neg": ("-({0})", "fiu"),
     "lt": ("{0} < {1}", "fiub"),
     "le": ("{0} <= {1}", "fiub"),
@@ -50,21 +53,41 @@ _TEMPLATES = {
     "or": ("{0} | {1}", "iub"),
     "xor": ("{0} ^ {1}", "iub"),
     "fma": ("fma{f}({0}, {1}, {2})", "f"),
-    "sqrt": ("sqrt{f}({0})", "f"),
-    "exp": ("exp{f}({0})", "f"),
-    "log": ("log{f}({0})", "f"),
+    "shift": ("{0} >> {1}", "i"),
+    "pow": ("pow{f}({0}, {1})", "f"),
+    **{name: (name + "{f}({0})", "f") for name in _FUNCTIONS},
+    "pick": ("", "i"),
+    "put": ("{1}", "fiub"),
     "select": ("{0} ? {1} : {2}", "fiub"),
     "cast": ("{0}", "fiub"),
 }
 
+_HALVES = """\
+#ifndef HALVES
+#define HALVES
+#ifdef __CUDACC__
+__device__ inline float from_float16(unsigned short x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}
+__device__ inline unsigned short to_float16(float x) {
+  unsigned short y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+}
+#endif
+__device__ inline float from_bfloat16(unsigned short x) { return __int_as_float((unsigned)x << 16); }
+__device__ inline unsigned short to_bfloat16(float x) {
+  const unsigned bits = __float_as_int(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#endif"""
+
 REGISTRY = Registry(
-    "cuda", {name: tuple(d for d in SUPPORTED if d.kind in kinds) for name, (_, kinds) in _TEMPLATES.items()}
+    "cuda", {name: tuple(d for d in COMPUTED if d.kind in kinds) for name, (_, kinds) in _TEMPLATES.items()}
 )
 
 
 def emit(kernel: Kernel, layouts: Layouts, team: int) -> Code:
     """`team` threads, 1 or WARP, share each result. The tasks of the code are its blocks."""
-    blocks = -(-kernel.size * team // BLOCK)
+    blocks = -(-kernel.size // (kernel.serial.size if kernel.serial else 1) * team // BLOCK)
     reach = [blocks * BLOCK, *[len(layouts[buffer].extent) for buffer in kernel.buffers]]
     writer = _Writer(
         kernel, layouts, "int" if max(*reach, kernel.fold.length if kernel.fold else 0) < 2**29 else "long long"
@@ -76,7 +99,8 @@ def emit(kernel: Kernel, layouts: Layouts, team: int) -> Code:
         for number, buffer in enumerate(kernel.buffers)
     )
     header = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {ENTRY}({parameters}) {{'
-    return Code(kernel, "\n".join([header, *writer.lines, "}\n"]), blocks)
+    prelude = [_HALVES] * any(is_half(scalar.dtype) for scalar in (*kernel.step, *kernel.body))
+    return Code(kernel, "\n".join([*prelude, header, *writer.lines, "}\n"]), blocks)
 
 
 class _Writer:
@@ -89,13 +113,18 @@ class _Writer:
         kernel, integer = self.kernel, self.integer
         self._line(f"const {integer} item = (({integer})blockIdx.x * {BLOCK} + threadIdx.x) / {team};")
         # A warp leaves whole or not at all, so its shuffles have every lane.
-        self._line(f"if (item >= {kernel.size}) return;")
-        self._unravel("item", kernel.axes)
+        axes, outside = [axis for axis in kernel.axes if axis != kernel.serial], self.depth
+        self._line(f"if (item >= {math.prod(axis.size for axis in axes)}) return;")
+        self._unravel("item", axes)
+        if axis := kernel.serial:
+            self._open(f"for ({integer} {axis} = 0; {axis} < {axis.size}; ++{axis})")
         if kernel.fold:
             self._fold(kernel.fold, team)
         names = self._evaluate(kernel.body, {})
         for element, value in kernel.stores:
-            self._line(f"{self._element(element)} = {names[value]};")
+            target = element.picking(names[value.arguments[0]]) if value.instruction == "put" else element
+            self._line(f"{self._element(target)} = {names[value]};")
+        self._close(outside)
 
     def _fold(self, fold: Fold, team: int) -> None:
         dtype, outside = fold.start.dtype, self.depth
@@ -144,9 +173,14 @@ class _Writer:
                 return str(scalar.detail)
             case "inside":
                 return _condition([scalar.detail])
-            case "load":
-                guards = [guard for guard in scalar.detail.bounds if guard not in checked]
-                text = self._element(scalar.detail)
+            case "cast" if is_half(scalar.dtype):
+                return f"to_{scalar.dtype}({arguments[0]})"
+            case "cast" if is_half(scalar.arguments[0].dtype):
+                return f"from_{scalar.arguments[0].dtype}({arguments[0]})"
+            case "load" | "pick":
+                element = scalar.detail.picking(*arguments) if arguments else scalar.detail
+                guards = [guard for guard in element.bounds if guard not in checked]
+                text = self._element(element)
                 return f"{_condition(guards)} ? {text} : 0" if guards else text
             case name if name in _WRAPPING and scalar.dtype.kind == "i":
                 unsigned = "unsigned long long" if scalar.dtype.itemsize == 8 else "unsigned"
