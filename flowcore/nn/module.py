@@ -254,9 +254,9 @@ class Module:
         """Move or convert in place, as `Tensor.to`. Integer buffers keep their dtype."""
         for tensor in (*self.parameters(), *self.buffers()):
             moved = tensor.detach().to(*args, **kwargs)
-            if tensor.dtype.kind == "f" and moved.dtype.kind != "f":
+            if tensor.is_floating_point() and not moved.is_floating_point():
                 raise TypeError(f"a module converts only to a floating-point dtype, got {moved.dtype}")
-            tensor.data = moved if tensor.dtype.kind == "f" else tensor.to(moved.device)
+            tensor.data = moved if tensor.is_floating_point() else tensor.to(moved.device)
             tensor.grad = None if tensor.grad is None else tensor.grad.to(tensor)
         return self
 

@@ -39,7 +39,7 @@ keys = st.sampled_from(["a", "a.a", "", "0", 0, 1, "0.a", "é", "__metadata__", 
 arrays = st.builds(
     lambda shape, dtype: np.arange(math.prod(shape)).reshape(shape).astype(dtype).T,
     st.lists(st.integers(0, 3), max_size=3),
-    st.sampled_from(flow.dtypes.SUPPORTED),
+    st.sampled_from([*flow.dtypes.COMPUTED, flow.float16, flow.bfloat16]),
 )
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | keys | arrays | arrays.map(flow.as_tensor)
 trees = st.recursive(leaves, lambda x: st.lists(x) | st.lists(x).map(tuple) | st.dictionaries(keys, x), max_leaves=12)

@@ -14,7 +14,9 @@ from flowcore.ir import Node, make_node
 from flowcore.nn import functional as F
 from flowcore.ops import pointwise
 from flowvision.models import LeNet
-from tests.flowcore.cases import Case, conv, values_and_gradients
+from tests.flowcore.case import Case
+from tests.flowcore.cases import values_and_gradients
+from tests.flowcore.layer_cases import conv
 from tests.flowcore.support import Function, Train, assert_close, fashion_batches, interpret, plans_of, traced
 
 
