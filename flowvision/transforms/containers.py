@@ -145,7 +145,7 @@ class RandomChoice(_Choice):
 
     def choose(self, uniform: Rows) -> Rows:
         limits = np.cumsum([1] * len(self.transforms) if self.p is None else self.p)
-        return np.digitize(uniform * limits[-1], limits)
+        return np.asarray(limits.searchsorted(uniform * limits[-1], "right"))
 
 
 def merged(steps: Iterable[Transform]) -> list[Transform]:

@@ -206,14 +206,15 @@ def _pick(planes: Array, areas: Rows, size: tuple[int, int], centred: bool) -> A
     return picked.transpose(1, 0, 2, 3)
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def cubic(distance: Array, a: float) -> Array:
+    """Return the weights of cubic interpolation. The more negative `a`, the sharper."""
     x = abs(distance)
     return (((a + 2) * x - a - 3) * x * x + 1) * (x < 1) + a * (((x - 5) * x + 8) * x - 4) * ((x >= 1) & (x < 2))
 
 
 _FILTERS: dict[Mode, Callable[[Any, Array], Array]] = {
     Mode.BILINEAR: lambda xp, x: xp.maximum(1 - abs(x), 0),
-    Mode.BICUBIC: lambda xp, x: _cubic(x, -0.5),
+    Mode.BICUBIC: lambda xp, x: cubic(x, -0.5),
     Mode.BOX: lambda xp, x: ((x > -0.5) & (x <= 0.5)) * 1.0,
     Mode.HAMMING: lambda xp, x: xp.sinc(x) * (0.54 + 0.46 * xp.cos(np.pi * x)) * (abs(x) < 1),
     Mode.LANCZOS: lambda xp, x: xp.sinc(x) * xp.sinc(x / 3) * (abs(x) < 3),
@@ -227,7 +228,7 @@ def _weights(xp: Any, spans: Rows, full: int, count: int, mode: Mode, antialias:
     centres = (xp.arange(count)[:, None] + 0.5) * steps
     if mode is Mode.BICUBIC and not antialias:  # Here torch has a sharper cubic, and repeats the edge.
         taps = [xp.floor(centres - 0.5) + offset for offset in (-1, 0, 1, 2)]
-        return sum(_cubic(tap + 0.5 - centres, -0.75) * (source == xp.clip(tap, 0, lengths - 1)) for tap in taps)
+        return sum(cubic(tap + 0.5 - centres, -0.75) * (source == xp.clip(tap, 0, lengths - 1)) for tap in taps)
     weights = _FILTERS[mode](xp, (source - centres + 0.5) * (1 / xp.maximum(steps, 1) if antialias else 1))
     weights *= (source >= 0) & (source < lengths)
     return weights / weights.sum(2, keepdims=True)
