@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from flowcore import cuda
+from flowcore import cuda, dtypes
 from flowcore.devices import CPU, Device
 from flowcore.runtime.array import Array
 from flowcore.tensors.creation import as_tensor, is_array
@@ -133,7 +133,10 @@ def _decode(tree: Any, arrays: Arrays, place: Callable[[str, str], Tensor]) -> A
 def _read(path: Path) -> tuple[Any, Arrays]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                dtypes.checked(dtypes.bfloat16)  # NumPy knows the name only after its first use.
+            arrays = {name: file.get_tensor(name) for name in names}
             text = (file.metadata() or {}).get("flowcore")
         if text is None:
             return ["dict", *[[name, ["tensor", name, str(CPU), False]] for name in arrays]], arrays

@@ -3,6 +3,8 @@ import json
 import math
 import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -59,6 +61,12 @@ def test_views_come_back_as_their_values_and_tied_tensors_stay_tied(path):
     assert safetensors.numpy.load_file(path).keys() == saved.keys()
     loaded["a"].zero_()
     assert (loaded["tied"].sum().item(), loaded["t"].sum().item()) == (0, 66)
+
+
+def test_bfloat16_loads_in_a_process_that_has_not_used_it(path):
+    flow.save(flow.ones(2, dtype=flow.bfloat16), path)
+    script = "import sys, flowcore; print(flowcore.load(sys.argv[1]).dtype)"
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "bfloat16\n"
 
 
 def test_numpy_values_and_random_states(path):

@@ -87,6 +87,17 @@ def test_the_step_count_stays_exact_in_a_long_run():
     assert state["step"].item() == 2**40 + 1
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_half_parameters_get_float32_moments(half):
+    optimizer = make("AdamW", {"lr": 0.125}, dtype=getattr(flow, half))
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.grad = flow.full((3, 5), 1e-4, dtype=weight.dtype)  # Its square is 0 in float16.
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert [x.dtype for x in optimizer.state[weight].values()] == [flow.int64, flow.float32, flow.float32]
+    assert weight.float().numpy() == pytest.approx(0.875, abs=4e-3)
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
