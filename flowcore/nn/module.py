@@ -21,10 +21,10 @@ T = TypeVar("T")
 class Parameter(Tensor):
     """A tensor that a module trains. It shares the memory of `data`."""
 
-    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+    def __init__(self, data: Any = None, requires_grad: bool = True) -> None:
         if trace.state.trace is not None:
             raise RuntimeError("a Parameter cannot be made in build or forward: make layers in __init__")
-        super().__init__(as_tensor(data)._read())
+        super().__init__(as_tensor([] if data is None else data)._read())
         self.requires_grad = requires_grad
 
     def __repr__(self) -> str:
@@ -79,7 +79,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        observer = trace.state.observer
+        return self._call(*args, **kwargs) if observer is None else observer(self, args, kwargs)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         for hook in self._pre_hooks:
@@ -266,6 +267,12 @@ class Module:
     def cuda(self, device: int | Device | None = None) -> Self:
         return self.to(device if isinstance(device, Device) else Device("cuda", device))
 
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
     def double(self) -> Self:
         return self.to(dtypes.float64)
 
@@ -283,6 +290,9 @@ class Module:
             return f"{type(self).__name__}({''.join(own)})"
         inside = textwrap.indent("\n".join(own + children), "  ")
         return f"{type(self).__name__}(\n{inside}\n)"
+
+    def _settings(self, *names: str) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _describe_children(self) -> list[str]:
         return [f"({name}): {child!r}" for name, child in self._attributes(Module)]

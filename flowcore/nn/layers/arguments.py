@@ -1,0 +1,32 @@
+"""Checks and normalises what layers are given."""
+
+import operator
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from flowcore import dtypes
+from flowcore.dtypes import Shape
+from flowcore.tensors.tensor import Tensor
+
+Pair: TypeAlias = int | Sequence[int]
+
+
+def pair(name: str, value: Pair, least: int = 1) -> Shape:
+    """One size, or one each for height and width."""
+    given = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(given) not in (1, 2) or not all(hasattr(size, "__index__") and size >= least for size in given):
+        raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
+    return operator.index(given[0]), operator.index(given[-1])
+
+
+def widened(name: str, input: Tensor) -> Tensor:
+    """A half as float32, so that a formula of several steps rounds only once."""
+    if not input.is_floating_point():
+        raise TypeError(f"{name}: expected a floating-point input, got {input.dtype}. Convert with .float()")
+    return input.to(dtypes.widened(input.dtype))
+
+
+def fraction(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return float(value)
