@@ -1,6 +1,7 @@
 """LeNet-5 as it is trained today: with ReLU and max-pooling."""
 
 from flowcore import Tensor, nn
+from flowvision.models.weights import builder
 
 
 class LeNet(nn.Module):
@@ -21,3 +22,6 @@ class LeNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.classifier(self.features(images).flatten(1))
         return logits
+
+
+lenet = builder(LeNet)
