@@ -3,6 +3,7 @@
 A dataset may define `__getbatch__(indices)`, which takes a 1-D int64 array and returns exactly
 `default_collate([self[i] for i in indices])`, or NotImplemented to be read sample by sample. It must not
 draw from the global generators, which are not seeded for it: `flowdata.draws` has each sample's own numbers.
+If it calls code that may draw from them, the dataset sets `batch_needs_seeding`, and then they are.
 """
 
 import array
@@ -271,12 +272,17 @@ def prepare_for_batches(dataset: Any) -> Any:
     """Return an equal dataset that is quick to `read_batch` from, or None if it has no whole-batch path."""
     reader = reader_of(type(dataset), "__getbatch__")
     if reader is not Subset.__getbatch__:
-        return dataset if reader else None
+        # Reading part by part would hand out the global generators' numbers in another order.
+        return dataset if reader and not any(map(needs_seeding, parts_of(dataset))) else None
     # A Subset's indices stay the list that its user may edit, but an epoch gathers from an array.
     inner = prepare_for_batches(dataset.dataset)
     if inner is None or (numbers := as_numbers(dataset.indices)) is None:
         return None
     return Subset(inner, numbers)
+
+
+def needs_seeding(dataset: Any) -> bool:
+    return any(getattr(part, "batch_needs_seeding", False) for part in all_parts(dataset))
 
 
 def has_bulk_reader(dataset: Any) -> bool:

@@ -20,6 +20,7 @@ from flowdata.datasets import (
     as_numbers,
     has_bulk_reader,
     is_stream,
+    needs_seeding,
     prepare_for_batches,
     read_batch,
 )
@@ -172,6 +173,7 @@ class IndexReader(Reader):
     def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator) -> None:
         super().__init__(recipe, venue, empty)
         self._whole = prepare_for_batches(self.dataset) if self.stacks else None
+        self._seeds_whole = needs_seeding(self.dataset)
         self._bulk = recipe.batched and has_bulk_reader(self.dataset)
         self._searched_twice, self._had_torch = False, "torch" in sys.modules
 
@@ -186,17 +188,9 @@ class IndexReader(Reader):
     def fill(self, reply: Reply, job: IndexJob) -> None:
         reply.size = len(job.indices)
         reply.salt = _number_of(job.indices[0]) if reply.size else 0
-        failure = None
-        if self._whole is not None:
-            start = perf_counter()
-            try:
-                with job.draws().active():
-                    batch = self.probe.run(read_batch, self._whole, job.indices)
-            except Exception as error:
-                batch, failure = NotImplemented, error
-            if batch is not NotImplemented:
-                reply.has_batch, reply.batch, reply.read = True, batch, perf_counter() - start
-                return
+        failure = None if self._seeds_whole else self._load_whole(reply, job)
+        if reply.has_batch:
+            return
         self.seeded(self.generators, reply, self._load, reply, job, failure)
         if not self._searched_twice and self.venue != "thread":
             # A dataset may build its transforms, or import torch, on first use: too late to have been seeded.
@@ -205,7 +199,26 @@ class IndexReader(Reader):
                 self.generators = Generators(held)
                 self.seeded(self.generators, reply, self._load, reply, job, failure)
 
+    def _load_whole(self, reply: Reply, job: IndexJob) -> Exception | None:
+        """Try the whole-batch path. Its error is returned, as only the samples can say which is to blame."""
+        if self._whole is None:
+            return None
+        start = perf_counter()
+        try:
+            with job.draws().active():
+                batch = self.probe.run(read_batch, self._whole, job.indices)
+        except Exception as error:
+            return error
+        if batch is not NotImplemented:
+            reply.has_batch, reply.batch, reply.read = True, batch, perf_counter() - start
+        return None
+
     def _load(self, reply: Reply, job: IndexJob, failure: Exception | None) -> None:
+        if self._seeds_whole:
+            reply.has_batch = False
+            failure = self._load_whole(reply, job)
+            if reply.has_batch:
+                return
         start, collator = perf_counter(), Collator(len(job.indices), self.empty)
         with job.draws().active() as scope:
             samples = self.probe.run(self._read, reply, job, collator, scope, failure)

@@ -7,9 +7,9 @@ from hypothesis import settings
 import flowcore as flow
 from flowcore import backends
 from flowcore.backends.cuda import install
-from flowvision.datasets import FashionMNIST
+from flowvision import datasets
 from tests.emulator.driver import EmulatedDriver
-from tests.mirror import resources, serving
+from tests.mirror import CIFAR_SIZES, resources, serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,7 +23,9 @@ def _isolated(tmp_path_factory):
         patch.setenv("FLOW_DATA", str(tmp_path_factory.mktemp("datasets")))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("FLOW_MIRROR", raising=False)
-        patch.setattr(FashionMNIST, "mirrors", [])
+        for dataset in vars(datasets).values():
+            if isinstance(dataset, type) and "mirrors" in vars(dataset):
+                patch.setattr(dataset, "mirrors", [])
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setattr(install, "driver_version", lambda: 0)
         yield
@@ -65,8 +67,11 @@ def device(request):
 
 @pytest.fixture
 def mirror(monkeypatch):
-    """The dataset's only mirror is a loopback server, which has the sample in place of the full files."""
+    """Each dataset's only mirror is a loopback server, which has small files in place of the real ones."""
     with serving() as server:
-        monkeypatch.setattr(FashionMNIST, "mirrors", [f"{server.url}/good/"])
-        monkeypatch.setattr(FashionMNIST, "resources", resources(FashionMNIST.resources))
+        for dataset in datasets.MNIST, datasets.FashionMNIST, datasets.KMNIST, datasets.CIFAR10, datasets.CIFAR100:
+            monkeypatch.setattr(dataset, "mirrors", [f"{server.url}/good/"])
+            monkeypatch.setattr(dataset, "resources", resources(dataset.resources))
+        monkeypatch.setattr(datasets.CIFAR10, "_train_size", CIFAR_SIZES[True])
+        monkeypatch.setattr(datasets.CIFAR10, "_test_size", CIFAR_SIZES[False])
         yield server

@@ -1,4 +1,7 @@
-"""The examples in the manual run. Those of one page share their variables."""
+"""The examples in the manual run. Those of one page share their variables.
+
+An example that needs what a test does not have, such as a GPU, goes under the line `<!-- not run -->`.
+"""
 
 import re
 from pathlib import Path
@@ -6,11 +9,20 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+EXAMPLE = re.compile(r"(?<!<!-- not run -->\n)```python\n(.*?)```", re.DOTALL)
+PAGES = {
+    page.relative_to(ROOT).as_posix(): examples
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (examples := EXAMPLE.findall(page.read_text(encoding="utf-8")))
+}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/engine.md", "docs/vision.md"])
+def test_examples_are_found():
+    assert {"README.md", "docs/loader.md"} <= PAGES.keys()
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, mirror, tmp_path, monkeypatch):
     monkeypatch.setenv("FLOW_DATA", str(tmp_path))
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    exec(compile("\n".join(examples), page, "exec"), {"__name__": "example"})
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(PAGES[page]), page, "exec"), {"__name__": "example"})

@@ -1,8 +1,20 @@
 """Image datasets that keep their files where torchvision does."""
 
+from flowvision.datasets.cifar import CIFAR10, CIFAR100
 from flowvision.datasets.decode import default_loader
 from flowvision.datasets.files import DatasetError
 from flowvision.datasets.folder import DatasetFolder, ImageFolder
-from flowvision.datasets.mnist import FashionMNIST, FashionMNISTSample
+from flowvision.datasets.mnist import KMNIST, MNIST, FashionMNIST, FashionMNISTSample
 
-__all__ = ["DatasetError", "DatasetFolder", "FashionMNIST", "FashionMNISTSample", "ImageFolder", "default_loader"]
+__all__ = [
+    "CIFAR10",
+    "CIFAR100",
+    "KMNIST",
+    "MNIST",
+    "DatasetError",
+    "DatasetFolder",
+    "FashionMNIST",
+    "FashionMNISTSample",
+    "ImageFolder",
+    "default_loader",
+]

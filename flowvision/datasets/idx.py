@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from flowvision.datasets.files import DatasetError
+from flowvision.datasets.files import MAX_BYTES, DamagedFile
 
-MAX_BYTES = 2**31
 _UNSIGNED_BYTES = 0x800
 
 
@@ -28,4 +27,4 @@ def read_idx(path: Path, ndim: int) -> NDArray[np.uint8]:
                 raise ValueError(f"its length does not match its header, which declares {shape}")
             return values
     except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
-        raise DatasetError(f"{path} is damaged: {error}. Delete it and download it again") from error
+        raise DamagedFile(path, error) from error

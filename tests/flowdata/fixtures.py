@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowdata import Dataset, IterableDataset, get_worker_info
+from flowdata import Dataset, IterableDataset, default_collate, get_worker_info
 from flowdata.arrays import map_leaves
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +61,11 @@ class Counting(IterableDataset):
 
     def __iter__(self):
         return ((number, random.random()) for number in self.numbers())
+
+
+def one_by_one(samples):
+    """A `collate_fn` that changes nothing, except that the loader must read sample by sample."""
+    return default_collate(samples)
 
 
 def frozen(batches):

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flowcore as flow
-from flowdata import ConcatDataset, DataLoader, Dataset, IterableDataset, StackDataset, Subset, default_collate, draws
+from flowdata import ConcatDataset, DataLoader, Dataset, IterableDataset, StackDataset, Subset, draws
 from flowdata.seeding import Place
-from tests.flowdata.fixtures import Calls, frozen
+from tests.flowdata.fixtures import Calls, frozen, one_by_one
 
 
 def two_views(count):
@@ -36,10 +36,6 @@ class Drawing(Dataset):
 class DrawingStream(IterableDataset):
     def __iter__(self):
         return (two_views(1)[0] for _ in range(23))
-
-
-def one_by_one(samples):
-    return default_collate(samples)
 
 
 def fresh(count):
