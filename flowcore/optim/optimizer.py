@@ -97,7 +97,8 @@ class Optimizer(ABC):
         sizes = [[len(group["params"]) for group in side] for side in (self.param_groups, groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the optimizer has groups of {sizes[0]} parameters, and the state has {sizes[1]}")
-        if missing := sorted({name for group in groups for name in self.defaults if name not in group}):
+        needed = [name for name, default in self.defaults.items() if not isinstance(default, bool)]
+        if missing := [name for name in needed if not all(name in group for group in groups)]:
             raise ValueError(f"the state is not that of {type(self).__name__}: it lacks {', '.join(missing)}")
         parameters = dict(zip([n for group in groups for n in group["params"]], self._parameters(), strict=True))
         state: dict[Tensor, State] = {}

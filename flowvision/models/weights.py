@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from flowcore import checkpoints, nn
+from flowvision import transforms
 
 M = TypeVar("M", bound=nn.Module, covariant=True)
 Source: TypeAlias = str | os.PathLike[str] | Enum | None
@@ -25,6 +26,17 @@ class Weights(Enum):
     @property
     def url(self) -> str:
         return f"https://download.pytorch.org/models/{self.value}"
+
+    def transforms(self) -> transforms.Compose:
+        """What prepares an RGB photograph for evaluation with these weights."""
+        return transforms.Compose(
+            [
+                transforms.Resize(232 if self.name == "IMAGENET1K_V2" else 256),
+                transforms.CenterCrop(224),
+                transforms.ToTensor(),
+                transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+            ]
+        )
 
 
 class Builder(Protocol[M]):

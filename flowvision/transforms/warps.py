@@ -197,7 +197,9 @@ def _warp_picture(
 ) -> Picture:
     from PIL import Image
 
-    if picture.mode.startswith("I;16") and PILLOW_FILTERS[mode]:  # Pillow would blend the two bytes of a pixel separately.
+    if (
+        picture.mode.startswith("I;16") and PILLOW_FILTERS[mode]
+    ):  # Pillow would blend the two bytes of a pixel separately.
         warped = _warp_picture(picture.convert("I"), numbers, size, mode, colour)
         return warped.convert(picture.mode)
     affine, fill = Image.Transform.AFFINE, pillow_colour(colour)

@@ -1,4 +1,5 @@
 import copy
+import functools
 import importlib
 import math
 import pkgutil
@@ -123,12 +124,14 @@ def test_a_graph_trains_with_the_masks_and_statistics_of_eager_mode(device):
 
 
 def test_a_bad_label_leaves_all_state_untouched(device):
-    step = Train(small_network().to(device))
-    step._optimizers[0] = optim.Adam(step.model.parameters())
+    model = small_network().to(device)
+    optimizer = optim.Adam(model.parameters())
+    step = Function(lambda images, labels: F.cross_entropy(model(images), labels).backward())
+    step.add_optimizer(optimizer)
 
     def state():
-        moments = [x for own in optimizer_of(step).state.values() for x in own.values()]
-        return [x.tolist() for x in (*step.model.state_dict().values(), *moments)]
+        moments = [x for own in optimizer.state.values() for x in own.values()]
+        return [x.tolist() for x in (*model.state_dict().values(), *moments)]
 
     step(IMAGES, LABELS[:3])
     before = state()
@@ -175,6 +178,21 @@ def test_an_activation_in_place_changes_its_input_and_nothing_else(activation):
         return output, x.grad
 
     assert_close(run(True), run(False))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_modules_in_place_can_follow_a_view(compiled):
+    model = nn.Sequential(nn.Conv2d(4, 1, 3), nn.Flatten(), nn.Dropout(0.5, True), nn.Flatten(0), nn.ReLU(True))
+    both = functools.partial(passes, flow, model)
+    call = Function(both) if compiled else both
+
+    def run(x):
+        flow.manual_seed(0)
+        return call(x)
+
+    found = run(flow.tensor(IMAGES))
+    model[2].inplace = model[4].inplace = False
+    assert_close(found, run(flow.tensor(IMAGES)))
 
 
 def test_an_activation_in_place_cannot_spoil_a_gradient():

@@ -91,6 +91,13 @@ def test_weight_names_have_torchvisions_addresses():
         assert ours == theirs
 
 
+def test_weights_prepare_a_photograph_alike():
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 41, 3), np.uint8)).resize((410, 300))
+    for name in models.ResNet50_Weights.__members__:
+        ours, theirs = (m.ResNet50_Weights[name].transforms()(photo) for m in (models, torchvision.models))
+        np.testing.assert_allclose(ours, theirs, atol=0.04)
+
+
 def test_a_pickle_of_more_than_tensors_is_refused(tmp_path):
     torch.save({"options": argparse.Namespace()}, tmp_path / "run.pth")
     with pytest.raises(ValueError, match="could run code"):

@@ -1,10 +1,10 @@
-"""Activations. Each runs as one kernel in eager mode, in place or not."""
+"""Activations. In eager mode each is one kernel, and so are the ReLUs in place."""
 
 import math
 from collections.abc import Callable
 
 from flowcore.dtypes import DType
-from flowcore.nn.layers.arguments import widened
+from flowcore.nn.layers.arguments import overwrites, widened
 from flowcore.nn.module import Module
 from flowcore.runtime import trace
 from flowcore.tensors import arithmetic, autograd
@@ -175,27 +175,27 @@ class _InPlace(Module):
 
 class ReLU(_InPlace):
     def forward(self, input: Tensor) -> Tensor:
-        return relu(input, self.inplace)
+        return relu(input, overwrites(self.inplace, input))
 
 
 class ReLU6(_InPlace):
     def forward(self, input: Tensor) -> Tensor:
-        return relu6(input, self.inplace)
+        return relu6(input, overwrites(self.inplace, input))
 
 
 class SiLU(_InPlace):
     def forward(self, input: Tensor) -> Tensor:
-        return silu(input, self.inplace)
+        return silu(input, overwrites(self.inplace, input))
 
 
 class Hardsigmoid(_InPlace):
     def forward(self, input: Tensor) -> Tensor:
-        return hardsigmoid(input, self.inplace)
+        return hardsigmoid(input, overwrites(self.inplace, input))
 
 
 class Hardswish(_InPlace):
     def forward(self, input: Tensor) -> Tensor:
-        return hardswish(input, self.inplace)
+        return hardswish(input, overwrites(self.inplace, input))
 
 
 class LeakyReLU(_InPlace):
@@ -204,7 +204,7 @@ class LeakyReLU(_InPlace):
         self.negative_slope = negative_slope
 
     def forward(self, input: Tensor) -> Tensor:
-        return leaky_relu(input, self.negative_slope, self.inplace)
+        return leaky_relu(input, self.negative_slope, overwrites(self.inplace, input))
 
     def extra_repr(self) -> str:
         return self._with_inplace("negative_slope")
@@ -216,7 +216,7 @@ class ELU(_InPlace):
         self.alpha = alpha
 
     def forward(self, input: Tensor) -> Tensor:
-        return elu(input, self.alpha, self.inplace)
+        return elu(input, self.alpha, overwrites(self.inplace, input))
 
     def extra_repr(self) -> str:
         return self._with_inplace("alpha")

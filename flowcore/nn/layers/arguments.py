@@ -26,6 +26,11 @@ def widened(name: str, input: Tensor) -> Tensor:
     return input.to(dtypes.widened(input.dtype))
 
 
+def overwrites(inplace: bool, input: Tensor) -> bool:
+    """A module leaves a view, as from `flatten`, alone: autograd and graphs cannot follow a write through one."""
+    return inplace and isinstance(input, Tensor) and input._viewed_at is None
+
+
 def fraction(name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {value}")

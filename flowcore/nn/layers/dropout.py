@@ -1,6 +1,6 @@
 """A dropout mask is a pure function of one key, so eager mode need not store it, and a graph draws the same."""
 
-from flowcore.nn.layers.arguments import fraction, widened
+from flowcore.nn.layers.arguments import fraction, overwrites, widened
 from flowcore.nn.module import Module
 from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.fusion import fused
@@ -22,9 +22,10 @@ def _drop(input: Tensor, p: float, training: bool, inplace: bool, drawn_dims: in
     p = fraction("dropout's p", p)
     if not (training and p):
         return input
-    if inplace:  # The backward plan is given the input, which must not have changed by then.
-        return input.copy_(_dropout(input.clone(), next_key(), p, drawn_dims))
-    return _dropout(input, next_key(), p, drawn_dims)
+    mask = next_key(), p, drawn_dims
+    # The gradient is the same mask on the cotangent, so the input is free to change.
+    output = _dropout(input.detach(), *mask)._record("dropout", lambda _, g, y, x: [_dropout(g, *mask)], [input])
+    return input.copy_(output) if inplace else output
 
 
 @fused
@@ -46,9 +47,9 @@ class _Dropout(Module):
 
 class Dropout(_Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p, self.training, self.inplace)
+        return dropout(input, self.p, self.training, overwrites(self.inplace, input))
 
 
 class Dropout2d(_Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        return dropout2d(input, self.p, self.training, self.inplace)
+        return dropout2d(input, self.p, self.training, overwrites(self.inplace, input))

@@ -54,7 +54,10 @@ def _label_loss(
     if target.dtype.kind not in "iu":
         raise TypeError(f"expected integer class numbers as the target, got {target.dtype}. Convert with .long()")
     if target.shape != (expected := logs.shape[:dim] + logs.shape[dim + 1 :]):
-        raise RuntimeError(f"an input of shape {logs.shape} needs a target of shape {expected}, got {target.shape}")
+        raise RuntimeError(
+            f"an input of shape {logs.shape} needs a target of shape {expected}, got {target.shape}. "
+            "Reshape it, or give cross_entropy one-hot rows as floats"
+        )
     classes, labels, weights = logs.shape[dim], target.long(), _class_weights(weight, logs)
     counted = labels != int(ignore_index)
     indexing.check_range(labels.where(counted, 0), 0, classes, f"label {{}} is not one of the {classes} classes")
