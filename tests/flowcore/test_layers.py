@@ -123,6 +123,16 @@ def test_a_graph_trains_with_the_masks_and_statistics_of_eager_mode(device):
     assert_close([Function(step.model.eval())(flow.tensor(IMAGES, device=device))], [eager.eval()(IMAGES)], 1e-4)
 
 
+def test_eager_mode_trains_alike_on_a_gpu(gpu):
+    here = small_network()
+    there = copy.deepcopy(here).cuda()
+    for model in (here, there):
+        flow.manual_seed(1)
+        eager_step(model, optim.SGD(model.parameters(), 0.1), IMAGES, LABELS[:3])
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    assert_close(*[[*model.state_dict().values(), model[0].weight.grad] for model in (there, here)], 1e-4)
+
+
 def test_a_bad_label_leaves_all_state_untouched(device):
     model = small_network().to(device)
     optimizer = optim.Adam(model.parameters())
