@@ -11,8 +11,13 @@ from flowcore.compiler.plan import Generator, Plan
 if TYPE_CHECKING:
     from flowcore.backends.cuda.driver import Driver
 
-Launch = Callable[[Sequence[int]], None]
-"""Runs a plan on the addresses of its arguments and results."""
+
+class Launch(Protocol):
+    def __call__(self, addresses: Sequence[int]) -> None:
+        """Run a plan on the addresses of its arguments and results."""
+
+    def profile(self, addresses: Sequence[int]) -> list[float]:
+        """Run it, and return the seconds that each of its kernels took."""
 
 
 class Backend(Generator, Protocol):

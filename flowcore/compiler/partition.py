@@ -138,6 +138,7 @@ class _Partition:
         return (
             (once or widens)
             and not needs_loop(node)
+            and node.op is not pointwise.stored
             and all(
                 reader.outputs[0].family is not Family.CONTRACTION
                 and self.length[reader] + len(reads) * _fold_length(node) <= MAX_TERMS

@@ -95,6 +95,8 @@ def _quotient(a: Scalar, b: Scalar) -> Scalar:
 
 
 copy = _pointwise("copy", partial(np.array, order="C"), lambda x: x, _unchanged)
+# A copy that the compiler keeps, so that what it was computed from can be freed early.
+stored = _pointwise("stored", np.array, lambda x: x, _unchanged)
 cast = _pointwise("cast", lambda x, dtype: x.astype(dtype), Scalar.cast, _unchanged, dtype=lambda _, dtype: dtype)
 neg = _method("neg", np.negative, lambda x: x.call("neg"), lambda g, y, x: -g)
 relu = _method(

@@ -48,7 +48,7 @@ class Trace:
         self.autocast: DType | None = None
         """The half in which products are computed, under mixed precision."""
         self.loss_scale: Any = None
-        """What `backward()` multiplies its gradients by."""
+        """`backward()` multiplies its cotangent by this, and divides the gradients again."""
         self.key: Node | None = None
         """The argument that holds the generator's next key. It is made for the first of `draws`."""
         self.draws = 0
@@ -57,6 +57,7 @@ class Trace:
         self.captures: dict[Any, tuple[Array, Node]] = {}
         """For each eager tensor that was used, its array at the time and its argument."""
         self._captured: dict[tuple[Storage, int, Spec], Node] = {}
+        self._condition: Node | None = None
         self._written: dict[Lazy, None] = {}
 
     def argument(self, spec: Spec) -> Lazy:
@@ -81,8 +82,13 @@ class Trace:
     def check(self, culprit: Lazy, message: str) -> None:
         self.checks.append(Check(culprit.node, message))
 
+    def only_if(self, condition: Any) -> None:
+        """From here on, a write takes effect only if the 0-d `condition` holds."""
+        self._condition = condition.node
+
     def write(self, target: Lazy, value: Node) -> None:
-        target.node = value
+        condition = self._condition
+        target.node = value if condition is None else make_node(pointwise.where, condition, value, target.node)
         self._written[target] = None
 
     def finish(self, results: Sequence[Lazy]) -> Program:

@@ -1,8 +1,8 @@
 """Functions that make tensors."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,6 +16,13 @@ from flowcore.tensors.shapes import sizes
 from flowcore.tensors.tensor import Tensor
 
 Where = Device | str | None
+
+
+class TensorTuple(tuple[Tensor, ...]):
+    """OneFlow's name for a tuple of tensors."""
+
+    def __new__(cls, tensors: Iterable[Any] = ()) -> Self:
+        return super().__new__(cls, map(as_tensor, tensors))
 
 
 def is_array(data: Any) -> bool:

@@ -218,9 +218,10 @@ class Tensor(Methods):
         if cotangent.shape != self.shape:
             raise RuntimeError(f"backward: expected a gradient of shape {self.shape}, got {cotangent.shape}")
         with autograd.no_grad():
-            if trace.state.trace is not None and trace.state.trace.loss_scale is not None:
-                cotangent = cotangent * trace.state.trace.loss_scale
+            scale = trace.state.trace and trace.state.trace.loss_scale
+            cotangent = cotangent if scale is None else (cotangent * scale).to(self.dtype)
             for leaf, found in autograd.gradients(self, cotangent, retain_graph).items():
+                found = found if scale is None else (found / scale).to(leaf.dtype)
                 leaf.grad = found.to(leaf.device).clone() if leaf.grad is None else leaf.grad.add_(found)
 
     def detach(self) -> Tensor:

@@ -137,7 +137,19 @@ MOVES = [
     lambda a, b: a.where(a > b[0, 0] + 0.01, a.T.T * 2),
     lambda a, b: F.softmax(a, 0),
     lambda a, b: a.unfold(1, min(3, a.shape[1]), 2).flatten(1),
+    lambda a, b: a[flow.arange(7) * 5 % len(a)].tanh(),
+    lambda a, b: a.gather(1, a.argmax(1, keepdim=True)) * a.sigmoid(),
+    lambda a, b: flow.cat([a, a[:, :2] * b.mean(), a.flip(0)], 1),
+    lambda a, b: a.scatter_add(0, (a > 0).long() * (len(a) - 1), a.erf()),
+    lambda a, b: a.cumsum(1) * flow.rand_like(a),
+    lambda a, b: overwritten(a, b.amin()),
 ]
+
+
+def overwritten(a, value):
+    a = a.clone()
+    a[1::2, -1] = value
+    return a
 
 
 @settings(max_examples=30)
@@ -152,7 +164,7 @@ def test_random_programs_and_their_gradients(shape, moves):
             values.append(move(values[-first % len(values)], values[-second % len(values)]))
         return *values[-2:], (values[-1].unsqueeze(1) * values[-1]).sum(1).sum()
 
-    check_compiled(Case(program, [shape]))
+    check_compiled(Case(program, [shape]), against_eager=True)
 
 
 @settings(max_examples=25)
@@ -167,12 +179,15 @@ def test_random_convolutions_and_their_gradients(data):
     check_compiled(conv((batch, channels * groups, *image), (filters * groups, channels, *size), **options))
 
 
-def check_compiled(case):
+def check_compiled(case, against_eager=False):
     def both_passes(*inputs):
         return values_and_gradients(flow, case, inputs)
 
     arrays = case.arrays(np.float64)
-    for got, wanted in zip(Function(both_passes)(*arrays), interpret(both_passes, arrays), strict=True):
+    state, compiled = flow.get_rng_state(), Function(both_passes)(*arrays)
+    flow.set_rng_state(state)
+    expected = both_passes(*map(flow.tensor, arrays)) if against_eager else interpret(both_passes, arrays)
+    for got, wanted in zip(compiled, expected, strict=True):
         np.testing.assert_allclose(got.numpy(), wanted, 1e-9, 1e-9)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import flowcore as flow
 from flowcore import nn, optim
-from flowcore.nn import graph as graph_module
+from flowcore.nn.graph import graph as graph_module
 from flowvision.models import LeNet
 from tests.flowcore.support import Function, Train, assert_close, eager_step, fashion_batches, optimizer_of, plans_of
 
@@ -158,7 +158,7 @@ def test_plans_are_bounded_and_endless_retracing_warns(monkeypatch):
     monkeypatch.setattr(graph_module, "MAX_PLANS", 9)
     settings = SimpleNamespace()
     graph = Function(lambda x: x + settings.number)
-    with pytest.warns(UserWarning, match="because number keeps changing"):
+    with pytest.warns(UserWarning, match="because number changed"):
         for settings.number in range(12):
             assert graph(flow.zeros(())).item() == settings.number
     assert len(plans_of(graph)) == 9

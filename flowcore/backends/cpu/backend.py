@@ -1,8 +1,10 @@
 """Connects the CPU's scheduler, emitter, compiler and threads to the rest of the engine."""
 
+import operator
 import os
 import struct
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,21 +38,32 @@ class _LoadedPlan:
         self.libraries = [jit.load(code.source, target, "kernel") for code in plan.codes]
         self.tables = [np.array([plan.places[b] for b in code.kernel.buffers], np.int64) for code in plan.codes]
         rows = zip(self.libraries, self.tables, plan.codes, strict=True)
-        self.job = threads.make_job(
-            [(library["kernel"], table.ctypes.data, code.tasks) for library, table, code in rows]
-        )
+        self.steps = [(library["kernel"], table.ctypes.data, code.tasks) for library, table, code in rows]
+        self.job = threads.make_job(self.steps)
         self.job_address = self.job.ctypes.data
         self.most_tasks = max((code.tasks for code in plan.codes), default=1)
         self.arena_bytes = plan.arena_bytes
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        shared = _shared
-        with shared.lock:
-            shared.pool = shared.pool or threads.Pool()
-            if shared.arena[0].nbytes < self.arena_bytes:
-                shared.arena = host_memory(self.arena_bytes)
-            bases = struct.pack(f"{len(addresses) + 1}Q", shared.arena[1], *addresses)
-            shared.pool.run(self.job_address, len(self.tables), bases, min(get_num_threads(), self.most_tasks))
+        with _shared.lock:
+            pool, bases, workers = self._prepare(addresses)
+            pool.run(self.job_address, len(self.steps), bases, workers)
+
+    def profile(self, addresses: Sequence[int]) -> list[float]:
+        jobs, times = [threads.make_job([step]) for step in self.steps], []
+        with _shared.lock:
+            pool, bases, workers = self._prepare(addresses)
+            for job in [job.ctypes.data for job in jobs]:
+                times.append(time.perf_counter())
+                pool.run(job, 1, bases, workers)
+            return list(map(operator.sub, [*times[1:], time.perf_counter()], times))
+
+    def _prepare(self, addresses: Sequence[int]) -> tuple[threads.Pool, bytes, int]:
+        pool = _shared.pool = _shared.pool or threads.Pool()
+        if _shared.arena[0].nbytes < self.arena_bytes:
+            _shared.arena = host_memory(self.arena_bytes)
+        bases = struct.pack(f"{len(addresses) + 1}Q", _shared.arena[1], *addresses)
+        return pool, bases, min(get_num_threads(), self.most_tasks)
 
 
 class _Shared:

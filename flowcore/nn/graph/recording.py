@@ -1,28 +1,35 @@
 """One trace of a graph, compiled, with the conditions under which it may run again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from flowcore import trees
-from flowcore.nn.watch import Watch
+from flowcore.ir import Node
+from flowcore.nn.graph.tracer import Tracer
+from flowcore.nn.graph.watch import Watch
 from flowcore.runtime.array import Array
 from flowcore.runtime.executable import Executable
-from flowcore.runtime.trace import Lazy, Trace
 from flowcore.tensors.tensor import Tensor
 
 
 class Recording:
     """The trace's arguments are the inputs, then the eager tensors that it captured."""
 
-    def __init__(
-        self, trace: Trace, outputs: Sequence[Lazy | None], structure: trees.Structure, watches: Sequence[Watch]
-    ) -> None:
+    def __init__(self, tracer: Tracer) -> None:
+        trace, outputs = tracer.trace, tracer.outputs
         self.executable = Executable(trace, [output for output in outputs if output is not None])
-        self._present, self._structure, self._watches = ([output is not None for output in outputs], structure, watches)
+        self.input_paths, self.input_lines, self.output_lines = (
+            tracer.input_paths,
+            tracer.input_lines,
+            tracer.output_lines,
+        )
+        self._present = [output is not None for output in outputs]
+        self._structure, self._watches = tracer.structure, tracer.watches
+        self._nodes = [node for _, node in trace.captures.values()]
         self._tensors: list[Any] = list(trace.captures)
         self._arrays = [array for array, _ in trace.captures.values()]
         first_use: dict[Any, int] = {}
-        self._aliases = [first_use.setdefault(node, n) for n, (_, node) in enumerate(trace.captures.values())]
+        self._aliases = [first_use.setdefault(node, n) for n, node in enumerate(self._nodes)]
         self._distinct = [first_use[node] for node in trace.arguments if node in first_use]
 
     def is_current(self) -> bool:
@@ -39,6 +46,10 @@ class Recording:
 
     def changed_names(self) -> list[str]:
         return [name for watch in self._watches for name in watch.changed_names()]
+
+    def argument_names(self, variables: Mapping[Tensor, str]) -> dict[Node, str]:
+        held = {node: variables[x] for node, x in zip(self._nodes, self._tensors, strict=True) if x in variables}
+        return dict(zip(self.executable.plan.program.arguments, self.input_paths, strict=False)) | held
 
     def run(self, inputs: list[Array]) -> Any:
         results = iter(self.executable.run(inputs + [self._arrays[n] for n in self._distinct]))
