@@ -143,7 +143,7 @@ class Kernel:
         for scalar in [*self.step, *self.body]:
             arguments = tuple(new[argument] for argument in scalar.arguments)
             rebuilt = replace(scalar, arguments=arguments) if arguments else scalar
-            new[scalar] = rebuilt if scalar.detail is None else change(rebuilt)
+            new[scalar] = rebuilt if arguments and scalar.detail is None else change(rebuilt)
         fold = self.fold and replace(self.fold, step=new[self.fold.step])
         return replace(self, stores=tuple((element, new[value]) for element, value in self.stores), fold=fold)
 

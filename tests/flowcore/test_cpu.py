@@ -11,9 +11,13 @@ import numpy as np
 import pytest
 
 import flowcore as flow
-from flowcore.backends.cpu import jit
+from flowcore.backends.cpu import backend, jit
+from flowcore.runtime import array
 from flowvision.models import LeNet
-from tests.flowcore.support import Function, Train, fashion_batches, plans_of
+from tests.flowcore.cases import values_and_gradients
+from tests.flowcore.layer_cases import conv
+from tests.flowcore.support import Function, Train, assert_close, fashion_batches, plans_of
+from tests.guarded import guarded_copy, guarded_memory
 
 
 @pytest.fixture
@@ -93,3 +97,20 @@ def test_workers_sleep_when_idle_survive_a_fork_and_let_the_process_exit():
         x @ x
     """
     assert subprocess.run([sys.executable, "-c", textwrap.dedent(script)], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "padding", "points"),
+    [((3, 64, 14, 13), 72, 1, 36), ((1, 67, 23, 30), 61, 0, 36), ((70, 96, 2, 2), 96, 1, 16)],
+)
+def test_winograd_serves_all_three_passes_and_rounds_little(images, filters, padding, points, monkeypatch):
+    monkeypatch.setattr(backend, "host_memory", guarded_memory)
+    monkeypatch.setattr(array, "host_memory", guarded_memory)
+    monkeypatch.setattr(backend._shared, "arena", guarded_memory(0))
+    case = conv(images, (filters, images[1], 3, 3), padding=padding)
+    graph = Function(lambda *inputs: values_and_gradients(flow, case, inputs))
+    exact = [x.float() for x in graph(*case.arrays(np.float64))]
+    for at_start in (False, True):
+        assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), exact, 5e-6)
+    kernels = [code.kernel for code in plans_of(graph)[0].codes]
+    assert [kernel.axes[0].size for kernel in kernels if kernel.is_contraction] == [points] * 3

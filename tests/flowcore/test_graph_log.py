@@ -112,7 +112,7 @@ def test_a_recompile_is_explained():
     assert step.explain() == "the shape of input_0 went from (4, 3) to (2, 3)"
     step.model.bias.requires_grad = False
     step(X, Y)
-    assert step.explain() == "_requires_grad changed"
+    assert step.explain() == "requires_grad changed"
     step.config.set_gradient_accumulation_steps(2)
     step(X, Y)
     assert step.explain() == "the config changed"

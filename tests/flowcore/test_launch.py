@@ -2,8 +2,6 @@
 
 import copy
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,5 +52,3 @@ def test_ctrl_c_at_any_moment_leaves_whole_steps_and_a_usable_graph():
     before = b[0].item()
     graph()
     assert b[0] == before + 1
-
-

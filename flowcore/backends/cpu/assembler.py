@@ -44,6 +44,13 @@ class Assembler:
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
+        if condition in ("true", "false"):
+            lines, known = len(self._lines), self.known
+            self.known = known if condition == "true" else dict(known)
+            yield
+            if condition == "false":
+                self._lines[lines:], self.known = [], known
+            return
         label = f"if{next(self._numbers)}"
         self.do(f"br i1 {condition}, label %{label}, label %{label}.end")
         with self._block(label):

@@ -57,7 +57,7 @@ class Schedule:
         """The layout in which this schedule reads or writes `element` a vector at a time, if there is one."""
         if self.lane_axis is None or Index.of(self.lane_axis) not in element.at:
             return Layout.dense(element.buffer.shape)
-        return _blocked(element.buffer.shape, element.at.index(Index.of(self.lane_axis)), self.lanes)
+        return blocked(element.buffer.shape, element.at.index(Index.of(self.lane_axis)), self.lanes)
 
 
 def options(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) -> list[Schedule]:
@@ -185,7 +185,7 @@ def _scatter(at: Position, layout: Layout, axis: Axis, lanes: int) -> tuple[bool
     return True, rows[0] if rows else None
 
 
-def _blocked(shape: Shape, dim: int, lanes: int) -> Layout:
+def blocked(shape: Shape, dim: int, lanes: int) -> Layout:
     if dim == len(shape) - 1 and shape[dim] % lanes == 0:
         return Layout.dense(shape)
     blocks = (*shape[:dim], -(-shape[dim] // lanes), *shape[dim + 1 :], lanes)

@@ -75,6 +75,12 @@ class Point:
         return [(single, lane_of(number).substitute(lane)) for number, lane in enumerate(self.lanes)]
 
     def _store(self, element: Element, register: str) -> None:
+        """An element outside its buffer is not stored."""
+        across = [guard for guard in element.bounds if self.lane in guard.value.axes]
+        with self.asm.when(self.condition([guard for guard in element.bounds if guard not in across])):
+            self._store_lanes(element, register, across)
+
+    def _store_lanes(self, element: Element, register: str, guards: Sequence[Guard]) -> None:
         layout, dtype = self.layouts[element.buffer], element.buffer.dtype
         offset, type_ = layout.offset(element.at), memory_type(dtype)
         vector = f"<{self.width} x {type_}>"
@@ -82,12 +88,12 @@ class Point:
             register = self.asm.value(f"zext {vector_type(dtype, self.width)} {register} to {vector}")
         # A blocked layout has room for the lanes past the end of its last block.
         has_room = layout.lane_dim is not None and self.lane in element.at[layout.lane_dim].terms
-        if offset.stride(self.lane) == 1 and (not element.bounds or (has_room and layout.lanes == self.width)):
+        if offset.stride(self.lane) == 1 and (not guards or (has_room and layout.lanes == self.width)):
             address = self.address(element.buffer, offset.substitute(self.lanes[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return
         for number, lane in enumerate(self.lanes):
-            if not element.substitute(lane).bounds:
+            with self.asm.when(self.condition([guard.substitute(lane) for guard in guards])):
                 value = self.asm.value(f"extractelement {vector} {register}, i32 {number}")
                 self.asm.do(f"store {type_} {value}, ptr {self.address(element.buffer, offset.substitute(lane))}")
 

@@ -5,6 +5,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from flowcore.backends.cpu import winograd
 from flowcore.backends.cpu.cost import Schedule, options
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
@@ -33,6 +34,10 @@ class _Scheduler:
                 self.maps_reading[buffer].append(kernel)
 
     def fit(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
+        if faster := winograd.rewrite(kernel, self.layouts, self.target.vector_bytes // 4):
+            for part in faster:
+                yield from self.fit(part)
+            return
         kernel = _flatten(kernel, self.layouts)
         choices = options(kernel, self.layouts, self.target)
         chosen = min(choices, key=lambda choice: choice.cycles + self._aftermath(kernel, choice))

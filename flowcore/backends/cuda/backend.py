@@ -1,5 +1,7 @@
 """Fits kernels to a GPU, and launches a plan's kernels one after another."""
 
+import itertools
+import time
 from collections.abc import Iterator, Sequence
 
 from flowcore.backends import Launch
@@ -28,21 +30,36 @@ class CudaBackend:
         return [emit(kernel, layouts, team) for kernel, team in scheduled]
 
     def load(self, plan: Plan) -> Launch:
-        driver = self.driver
-        steps = [
+        return _LoadedPlan(self.driver, plan)
+
+
+class _LoadedPlan:
+    def __init__(self, driver: Driver, plan: Plan) -> None:
+        self.driver, self.arena_bytes = driver, plan.arena_bytes
+        self.steps = [
             (driver.compile(code.source, ENTRY), code.tasks, [plan.places[b] for b in code.kernel.buffers])
             for code in plan.codes
         ]
 
-        def launch(addresses: Sequence[int]) -> None:
-            # Everything is queued on one stream, so whoever gets this memory next runs after these kernels.
-            arena, arena_address = driver.allocate(plan.arena_bytes)
-            bases = [arena_address, *addresses]
-            for function, blocks, places in steps:
-                driver.launch(function, blocks, BLOCK, [bases[base] + offset for base, offset in places])
-            del arena
+    def __call__(self, addresses: Sequence[int]) -> None:
+        for _ in self._launches(addresses):
+            pass
 
-        return launch
+    def profile(self, addresses: Sequence[int]) -> list[float]:
+        times = [time.perf_counter()]
+        for _ in self._launches(addresses):
+            self.driver.synchronize()
+            times.append(time.perf_counter())
+        return [end - start for start, end in itertools.pairwise(times)]
+
+    def _launches(self, addresses: Sequence[int]) -> Iterator[None]:
+        # Everything is queued on one stream, so whoever gets this memory next runs after these kernels.
+        arena, arena_address = self.driver.allocate(self.arena_bytes)
+        bases = [arena_address, *addresses]
+        for function, blocks, places in self.steps:
+            self.driver.launch(function, blocks, BLOCK, [bases[base] + offset for base, offset in places])
+            yield
+        del arena
 
 
 def _schedule(kernel: Kernel) -> Iterator[tuple[Kernel, int]]:

@@ -45,7 +45,7 @@ class Recording:
         return True
 
     def changed_names(self) -> list[str]:
-        return [name for watch in self._watches for name in watch.changed_names()]
+        return list(dict.fromkeys(name.lstrip("_") for watch in self._watches for name in watch.changed_names()))
 
     def argument_names(self, variables: Mapping[Tensor, str]) -> dict[Node, str]:
         held = {node: variables[x] for node, x in zip(self._nodes, self._tensors, strict=True) if x in variables}

@@ -37,7 +37,7 @@ class Tracer:
         paths = trees.paths(structure, "input")
         self.input_lines = self._check_leaves(paths, leaves, True)
         self.input_paths = [path for path, leaf in zip(paths, leaves, strict=True) if leaf is not None]
-        device, trained, scaler = self._device(leaves), graph._trained(), graph._active_scaler()
+        device, trained, scaler = self._device(leaves, watch), graph._trained(), graph._active_scaler()
         inputs = [None if leaf is None else self._lazy(leaf, device) for leaf in leaves]
 
         with tracing(self.trace), log.logging_calls(graph._modules()) if graph._verbosity else nullcontext():
@@ -53,9 +53,10 @@ class Tracer:
         held = [(o.state, *[group["params"] for group in o.param_groups]) for o in graph._optimizers]
         self.watches = [watch, Watch(held), *([Watch(scaler, "forward")] if scaler else [])]
 
-    def _device(self, leaves: list[Any]) -> Device:
-        """Where arrays go: to the first parameter or buffer, or else to the first tensor among the inputs."""
-        candidates = (*self._graph._variables(), *self._graph._trained(), *leaves)
+    def _device(self, leaves: list[Any], watch: Watch) -> Device:
+        """Where arrays go: to the first parameter or buffer, else the first input tensor, else a GPU within reach."""
+        reachable = [tensor for tensor in watch.tensors() if tensor.is_cuda]
+        candidates = (*self._graph._variables(), *self._graph._trained(), *leaves, *reachable)
         return next((x.device for x in candidates if isinstance(x, Tensor)), CPU)
 
     def _lazy(self, leaf: Any, device: Device) -> Tensor:

@@ -52,6 +52,9 @@ class Watch:
         readings = zip(self._probes, self._values(), self._saved, strict=False)
         return [probe[-1] for probe, now, then in readings if isinstance(probe[-1], str) and not _same(now, then)]
 
+    def tensors(self) -> list[Tensor]:
+        return [value for value in self._seen.values() if isinstance(value, Tensor)]
+
     def has_drawn(self) -> bool:
         """Whether a random generator within reach has moved on."""
         return pickle.dumps(self._generators) != self._drawn
