@@ -16,10 +16,13 @@ from flowvision.transforms.planes import (
     Pixels,
     Rows,
     floats_of,
+    is_host_bytes,
+    is_large,
     is_picture,
     namespace,
     per_image,
     planes_of,
+    through_pictures,
     through_planes,
 )
 
@@ -62,6 +65,8 @@ def grayscale(pixels: Pixels, channels: int) -> Pixels:
             raise _wrong_mode("grayscale", pixels)
         return pixels.convert("L") if channels == 1 else pixels.convert("L").convert("RGB")
     _check_channels("grayscale", pixels)
+    if is_host_bytes(pixels) and is_large(pixels):
+        return through_pictures(pixels, lambda picture, row: grayscale(picture, channels))
     grey = pixels if pixels.shape[1] == 1 else _luma(floats_of(pixels), pixels).astype(pixels.dtype, copy=False)
     return grey if channels == 1 else namespace(grey).concatenate([grey] * channels, 1)
 
@@ -162,6 +167,8 @@ def equalize(planes: Array, unused: Rows) -> Array:
     xp, (count, channels, height, width) = namespace(planes), planes.shape
     if planes.dtype != np.uint8:
         return equalize((floats_of(planes).clip(0, 1) * 255.999).astype(np.uint8), unused).astype(planes.dtype) / 255
+    if is_host_bytes(planes) and is_large(planes):
+        return through_pictures(planes, lambda picture, row: equalize(picture, unused))
     values = planes.reshape(count * channels, -1)
     entries = values + xp.arange(len(values))[:, None] * 256
     counts = xp.bincount(entries.ravel(), minlength=len(values) * 256).reshape(-1, 256)

@@ -5,13 +5,14 @@ pure function of the pixels and those numbers.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from flowdata import draws
 from flowvision.transforms.forms import FloatPixels, unpack, unpack_mask
-from flowvision.transforms.planes import Array, Pixels, Rows, is_picture, namespace, shape_of, size_of
+from flowvision.transforms.planes import Array, Pixels, Rows, is_picture, namespace, shape_of, size_of, unbuffered
 
 _OURS: set[type] = set()
 
@@ -78,11 +79,10 @@ class Transform:
             parts = [Transform.forward(self, images[0]), *images[1:]]
             return parts if isinstance(images, list) else tuple(parts)
         pixels, form = unpack(name, images, self.float_pixels)
-        if mask is None:
-            return form.pack(self.run(Images(pixels), uniform_for(pixels, self.columns)).pixels)
-        mask, mask_form = unpack_mask(name, mask, pixels, form.batched)
-        pixels, mask = self.run(Images(pixels, mask), uniform_for(pixels, self.columns))
-        return form.pack(pixels), mask_form.pack(mask)
+        mask, mask_form = (None, None) if mask is None else unpack_mask(name, mask, pixels, form.batched)
+        with unbuffered() if form.batched else nullcontext():
+            pixels, mask = self.run(Images(pixels, mask), uniform_for(pixels, self.columns))
+        return form.pack(pixels) if mask_form is None else (form.pack(pixels), mask_form.pack(mask))
 
     def __call__(self, images: Any, *labels: Any, mask: Any = None) -> Any:
         """Take a PIL image, an array of one image, or a batch. With a mask, return (images, mask).

@@ -1,7 +1,6 @@
 """Boxes of random area and shape, as rows of (top, left, height, width)."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -30,17 +29,18 @@ def draw_box(uniform: list[float], size: tuple[int, int], scale: Range, ratio: R
     return None
 
 
-def paste_boxes(planes: Array, source: Array, boxes: Rows) -> Any:
-    """Return a copy of `planes` with each image's box taken from `source`, which broadcasts against it."""
+def paste_boxes(planes: Array, boxes: Rows, source: Array, donors: Rows) -> Array:
+    """Return a copy of `planes` with each image's box taken from its donor, a row of `source`, which broadcasts."""
     xp = namespace(planes)
     if xp is np:
         out, source = planes.copy(order="K"), np.broadcast_to(source, planes.shape)
-        for row, (top, left, height, width) in enumerate(boxes.tolist()):
+        for row, ((top, left, height, width), donor) in enumerate(zip(boxes.tolist(), donors.tolist(), strict=True)):
             if height:
-                box = row, slice(None), slice(top, top + height), slice(left, left + width)
-                out[box] = source[box]
+                down, across = slice(top, top + height), slice(left, left + width)
+                out[row, :, down, across] = source[donor, :, down, across]
         return out
     # On a GPU, one pass over everything is cheaper than a launch for each image.
     top, left, height, width = xp.asarray(boxes.T).reshape(4, -1, 1, 1, 1)
     y, x = xp.arange(planes.shape[2])[:, None], xp.arange(planes.shape[3])
-    return xp.where((y >= top) & (y < top + height) & (x >= left) & (x < left + width), source, planes)
+    inside = (y >= top) & (y < top + height) & (x >= left) & (x < left + width)
+    return xp.where(inside, source[xp.asarray(donors)], planes)

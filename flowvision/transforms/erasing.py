@@ -69,7 +69,8 @@ class RandomErasing(Transform):
             return through_planes(pixels, lambda planes: self.apply(planes, drawn))
         xp = namespace(pixels)
         if colour is not None:
-            return boxes.paste_boxes(pixels, xp.asarray(colour, pixels.dtype).reshape(-1, 1, 1), areas)
+            paint = xp.asarray(colour, pixels.dtype).reshape(1, -1, 1, 1)
+            return boxes.paste_boxes(pixels, areas, paint, np.zeros(len(areas), np.intp))
         out = pixels.copy(order="K")
         for row, (top, left, height, width) in enumerate(areas.tolist()):
             if height:

@@ -8,22 +8,17 @@ from typing import Any
 import numpy as np
 
 from flowdata import draws
-from flowdata.arrays import library_of, map_arrays
+from flowdata.arrays import library_of, map_arrays, wrapper_of
 from flowvision.transforms.forms import MAX_CHANNELS, array_of, is_array, like
 from flowvision.transforms.planes import is_picture, namespace, planes_of
 
 
 def call(step: Callable[[Any], Any], value: Any) -> Any:
-    """Call `step`, which is not ours. Unless it comes from torch or torchvision, it gets `value` as it is."""
+    """Call `step`, which is not ours."""
     if is_picture(value):
         return step(value)
-    if not is_torch_code(step):
-        try:
-            return step(value)
-        except (AttributeError, TypeError) as error:
-            if isinstance(value, np.ndarray):
-                error.add_note(f"{step!r} was given a NumPy array. If it needs a tensor, put torch.as_tensor before it")
-            raise
+    if not _is_torch_code(step):
+        return _call_users(step, value)
     if not is_array(value):
         return step(map_arrays(_torch_tensor, value))
     if value.ndim == 4 and not _is_torch_tensor(value):
@@ -33,9 +28,9 @@ def call(step: Callable[[Any], Any], value: Any) -> Any:
     return step(value if _is_pixel_array(value) else _torch_tensor(value))
 
 
-def is_torch_code(step: object) -> bool:
+def _is_torch_code(step: object) -> bool:
     if isinstance(step, functools.partial):
-        return is_torch_code(step.func)
+        return _is_torch_code(step.func)
     if getattr(step, "__name__", "") in ("from_numpy", "as_tensor", "tensor"):
         return False
     modules = [getattr(step, "__module__", None) or "", *(kind.__module__ for kind in type(step).__mro__)]
@@ -50,6 +45,17 @@ def one_by_one(step: Callable[..., Any], images: Any, masks: Any = None) -> Any:
             row = scope.row
             results.append(step(images[row]) if masks is None else step(images[row], masks[row]))
     return _stack(results) if masks is None else tuple(_stack(list(parts)) for parts in zip(*results, strict=True))
+
+
+def _call_users(step: Callable[[Any], Any], value: Any) -> Any:
+    """Nothing tells `lambda x: x.view(-1)`, written for torch's ToTensor, from code for an array, except to try it."""
+    try:
+        return step(value)
+    except (AttributeError, TypeError):
+        library = sys.modules.get("torch") or sys.modules.get("flowcore")
+        if library is None or not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
+            raise
+        return step(wrapper_of(library)(value.copy()))
 
 
 def _stack(results: list[Any]) -> Any:

@@ -69,6 +69,8 @@ def like(array: Array, original: Any) -> Any:
 def unpack(name: str, images: Any, float_pixels: FloatPixels = "refused") -> tuple[Pixels, Form]:
     """Return the pixels of a PIL image, one array or a batch, and the form in which to give back a result."""
     if is_picture(images):
+        if 0 in images.size:
+            raise ValueError(f"{name}: expected an image with pixels, got one of size {images.size}")
         return images, Form()
     array, library = array_of(name, images), library_of(images)
     is_bytes, is_torch = array.dtype == np.uint8, library is not None and library.__name__ == "torch"

@@ -173,7 +173,7 @@ def affine(
 
     def move(images: Pixels) -> Pixels:
         size = size_of(images)
-        return warps.warp(images, warps.affine_maps(_each(images, motion), size, center), size, mode, fill)
+        return warps.warp(images, warps.affine_maps([motion] * shape_of(images)[0], size, center), size, mode, fill)
 
     return _change("affine", img, move)
 

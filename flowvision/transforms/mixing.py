@@ -9,7 +9,7 @@ from flowdata.arrays import fields, map_leaves
 from flowvision.transforms.base import Transform, below, generator_of, uniform_for
 from flowvision.transforms.boxes import paste_boxes
 from flowvision.transforms.forms import array_of, is_array, like, unpack
-from flowvision.transforms.planes import Array, Rows, floats_of, namespace, per_image, rounded_like
+from flowvision.transforms.planes import Array, Rows, floats_of, namespace, per_image, rounded_like, unbuffered
 
 __all__ = ["CutMix", "MixUp"]
 
@@ -44,12 +44,13 @@ class _Mixing(Transform):
         targets = self._probabilities(array_of(name, labels), len(planes))
         uniform = uniform_for(planes, 3)
         shares = generator_of(uniform[0, 0]).beta(self.alpha, self.alpha, len(planes))
-        planes, shares = self.mix(planes, shares, uniform[:, 1:])
+        with unbuffered():
+            planes, shares = self.mix(planes, shares, uniform[:, 1:])
         xp = namespace(targets)
         own = xp.asarray(shares[:, None], targets.dtype)
         mixed = {
             id(found[0]): form.pack(planes),
-            id(labels): like(own * targets + (1 - own) * _before(targets), labels),
+            id(labels): like(own * targets + (1 - own) * xp.roll(targets, 1, 0), labels),
         }
         return map_leaves(lambda leaf: mixed.get(id(leaf), leaf), batch)
 
@@ -75,7 +76,7 @@ class MixUp(_Mixing):
     def mix(self, planes: Array, shares: Rows, uniform: Rows) -> tuple[Array, Rows]:
         floats = planes if planes.dtype in (np.float32, np.float64) else floats_of(planes)
         out = namespace(planes).empty_like(floats)
-        pairs = (slice(1, None), slice(None, -1)), (slice(None, 1), slice(-1, None))  # As `_before`, with no copy.
+        pairs = (slice(1, None), slice(None, -1)), (slice(None, 1), slice(-1, None))  # A roll, with no copy.
         for own, other in pairs:
             part = namespace(planes).subtract(floats[own], floats[other], out=out[own])
             part *= per_image(shares[own], part)
@@ -91,11 +92,8 @@ class CutMix(_Mixing):
         centres, reach = below(uniform, size), below(np.sqrt(1 - shares)[:, None] / 2, size)
         corners = np.maximum(centres - reach, 0)
         sides = np.minimum(centres + reach, size) - corners
-        return paste_boxes(planes, _before(planes), np.hstack([corners, sides])), 1 - sides.prod(1) / size.prod()
-
-
-def _before(rows: Array) -> Array:
-    return namespace(rows).roll(rows, 1, 0)
+        mixed = paste_boxes(planes, np.hstack([corners, sides]), planes, np.arange(len(planes)) - 1)
+        return mixed, 1 - sides.prod(1) / size.prod()
 
 
 def _find_labels(batch: Any) -> Any:

@@ -4,8 +4,10 @@ The array may be a view in any memory order, so a crop or a flip of one image co
 image stays one, because converting it costs more than most of Pillow's routines do.
 """
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +24,7 @@ Rows: TypeAlias = NDArray[Any]
 
 
 def is_picture(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+    return type(value) is not np.ndarray and isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def namespace(array: Array) -> Any:
@@ -43,11 +45,19 @@ def size_of(pixels: Pixels) -> tuple[int, int]:
     return (pixels.height, pixels.width) if is_picture(pixels) else pixels.shape[2:]
 
 
+def is_large(pixels: Pixels) -> bool:
+    """Say whether the work on one image outweighs the cost of a few more calls."""
+    return math.prod(size_of(pixels)) > 100 * 100
+
+
 def planes_of(pixels: Pixels) -> Array:
     """Return the array form, which may be read-only."""
     if not is_picture(pixels):
         return pixels
-    if pixels.mode == "RGB":  # Pillow unpacks three bands faster than it packs them side by side.
+    if pixels.mode == "RGB":
+        if not is_large(pixels):
+            return np.frombuffer(pixels.tobytes(), np.uint8).reshape(1, *size_of(pixels), 3).transpose(0, 3, 1, 2)
+        # Pillow takes out three bands faster than it packs them side by side.
         bands = b"".join([pixels.tobytes("raw", band) for band in "RGB"])
         return np.frombuffer(bands, np.uint8).reshape(1, 3, pixels.height, pixels.width)
     # NumPy would see the true pixels of mode "1" as booleans that hold 255.
@@ -62,7 +72,7 @@ def picture_of(image: NDArray[Any], mode: str) -> Picture:
     size = image.shape[2], image.shape[1]
     if mode == "1":
         return Image.fromarray(image[0])
-    if len(image) > 1 and not is_interleaved(image[None]):
+    if len(image) > 1 and is_large(image[None]) and not is_interleaved(image[None]):
         return Image.merge(mode, [Image.frombuffer("L", size, band.tobytes(), "raw", "L", 0, 1) for band in image])
     return Image.frombytes(mode, size, interleave(image[None]))
 
@@ -103,6 +113,14 @@ def interleave(planes: Array) -> Array:
     for channel in range(planes.shape[1]):  # In one copy, NumPy's inner loop would be only as long as a pixel.
         out[..., channel] = planes[:, channel]
     return out
+
+
+@contextmanager
+def unbuffered() -> Iterator[None]:
+    """Keep NumPy from copying small images into longer runs when an operand is broadcast, at half the speed."""
+    with np.errstate():  # This restores the buffer's size, which belongs to the thread.
+        np.setbufsize(512)
+        yield
 
 
 def is_host_bytes(planes: Array) -> bool:

@@ -46,7 +46,8 @@ __all__ = ["RandomResizedCrop", "Resize"]
 
 Mode = InterpolationMode
 
-_NATIVE_FILTERS = {Mode.BILINEAR: "bilinear", Mode.BICUBIC: "catmull_rom", Mode.LANCZOS: "lanczos3"}
+_MAX_PIXELS = 1 << 30
+_NATIVE = {Mode.BILINEAR: "bilinear", Mode.BICUBIC: "catmull_rom", Mode.LANCZOS: "lanczos3"}
 
 
 class Resize(Transform):
@@ -133,38 +134,49 @@ def resize(
     pixels: Pixels, areas: list[Box], size: tuple[int, int], mode: Mode, antialias: bool | None = True
 ) -> Pixels:
     """Resize one box of each image. No pixel outside the box counts."""
+    if size[0] * size[1] > _MAX_PIXELS:  # If cykooz cannot allocate, it ends the process.
+        raise ValueError(f"resize: a result has at most {_MAX_PIXELS} pixels, and {size[0]}x{size[1]} was asked for")
     if is_picture(pixels):
         whole = areas[0] == (0, 0, pixels.height, pixels.width)
         return _resize_picture(pixels if whole else crop(pixels, *areas[0]), size, mode)
     if mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
         return _pick(pixels, np.array(areas), size, centred=mode is Mode.NEAREST_EXACT or pixels.dtype == np.uint8)
-    if is_host_bytes(pixels):
-        if mode is Mode.BILINEAR and pixels.shape[1] in (1, 3):
-            return _resize_natively(pixels, areas, size, mode)
-        return through_pictures(pixels, lambda picture, row: resize(picture, [areas[row]], size, mode))
     antialias = bool(antialias) or pixels.dtype == np.uint8
-    if antialias and isinstance(pixels, np.ndarray) and pixels.dtype == np.float32 and mode in _NATIVE_FILTERS:
+    if isinstance(pixels, np.ndarray) and pixels.dtype in (np.uint8, np.float32) and antialias and mode in _NATIVE:
         return _resize_natively(pixels, areas, size, mode)
+    if is_host_bytes(pixels):
+        return through_pictures(pixels, lambda picture, row: resize(picture, [areas[row]], size, mode))
     return _resize_by_products(pixels, np.array(areas), size, mode, antialias)
 
 
 def _native_resizer(mode: Mode) -> tuple[Any, Any]:
     import cykooz_resizer as native
 
-    algorithm = native.ResizeAlg.convolution(native.FilterType[_NATIVE_FILTERS[mode]])
-    return native.Resizer(), native.ResizeOptions(algorithm)
+    return native.Resizer(), native.ResizeOptions(native.ResizeAlg.convolution(native.FilterType[_NATIVE[mode]]))
+
+
+def _stages(height: int, width: int, size: tuple[int, int], mode: Mode) -> list[tuple[int, int]]:
+    """Return the (width, height) after each call of the resizer.
+
+    A filter that overshoots is clipped between the two axes, so they must be taken in Pillow's order.
+    """
+    if mode is Mode.BILINEAR or height == size[0] or width == size[1]:
+        return [size[::-1]]
+    height_first = height - size[0] > max(2 * (width - size[1]), 0)
+    return [(width, size[0]) if height_first else (size[1], height), size[::-1]]
 
 
 def _resize_picture(picture: Picture, size: tuple[int, int], mode: Mode) -> Picture:
-    # cykooz takes the two axes in the other order. Where a filter overshoots and is clipped, that shows.
-    if mode is not Mode.BILINEAR or picture.mode not in ("L", "RGB"):
+    if mode not in _NATIVE or picture.mode not in ("L", "RGB"):
         return picture.resize(size[::-1], PILLOW_FILTERS[mode])
     from PIL import Image
 
-    (resizer, options), out = _native_resizer(mode), Image.new(picture.mode, size[::-1], None)
-    resizer.resize_pil(picture, out, options)
-    out.info = picture.info.copy()
-    return out
+    resizer, options = _native_resizer(mode)
+    for stage in _stages(picture.height, picture.width, size, mode):
+        source, picture = picture, Image.new(picture.mode, stage, None)
+        resizer.resize_pil(source, picture, options)
+        picture.info = source.info.copy()
+    return picture
 
 
 def _resize_natively(planes: NDArray[Any], areas: list[Box], size: tuple[int, int], mode: Mode) -> Array:
@@ -173,18 +185,22 @@ def _resize_natively(planes: NDArray[Any], areas: list[Box], size: tuple[int, in
     (resizer, options), (count, channels) = _native_resizer(mode), planes.shape[:2]
     in_colour = planes.dtype == np.uint8 and channels == 3  # Then an image is one picture, else one for each channel.
     kind = PixelType.U8x3 if in_colour else PixelType.U8 if planes.dtype == np.uint8 else PixelType.F32
-    if in_colour:
-        images = (planes.transpose(0, 2, 3, 1) if is_interleaved(planes) else interleave(planes))[:, None]
-    else:
-        images = planes
-    out, results = ImageData(size[1], size[0], kind), []
-    for pictures, (top, left, height, width) in zip(images, areas, strict=True):
-        for picture in pictures:
-            box = picture[top : top + height, left : left + width].tobytes()
-            resizer.resize(ImageData(width, height, kind, box), out, options)
-            results.append(out.get_buffer())
-    values = np.frombuffer(b"".join(results), planes.dtype)
-    return values.reshape(count, *size, 3).transpose(0, 3, 1, 2) if in_colour else values.reshape(count, -1, *size)
+    results = []
+    for image, (top, left, height, width) in zip(planes, areas, strict=True):
+        box = image[:, top : top + height, left : left + width]
+        for values in _whole_pixels(box) if in_colour else box:
+            picture = ImageData(width, height, kind, values.tobytes())
+            for stage in _stages(height, width, size, mode):
+                source, picture = picture, ImageData(*stage, kind)
+                resizer.resize(source, picture, options)
+            results.append(picture.get_buffer())
+    out = np.frombuffer(b"".join(results), planes.dtype)
+    return out.reshape(count, *size, 3).transpose(0, 3, 1, 2) if in_colour else out.reshape(count, -1, *size)
+
+
+def _whole_pixels(image: NDArray[Any]) -> Array:
+    """Return one image as (1, H, W, C) with contiguous rows, and as a view if it has them already."""
+    return image[None].transpose(0, 2, 3, 1) if is_interleaved(image[None]) else interleave(image[None])
 
 
 def _pick(planes: Array, areas: Rows, size: tuple[int, int], centred: bool) -> Array:

@@ -32,6 +32,7 @@ from flowvision.transforms.planes import (
     Rows,
     floats_of,
     is_host_bytes,
+    is_large,
     is_picture,
     namespace,
     through_pictures,
@@ -45,7 +46,6 @@ Warp = tuple[Rows, tuple[int, int]]
 """An (N, 6) array of maps, and the height and width of the result."""
 
 _FRACTION_BITS = 16  # Pillow finds nearest pixels in fixed point.
-_SMALL_IMAGE = 128 * 128  # Above this, Pillow's loop is worth a call for each image.
 
 
 class _Warping(Transform):
@@ -128,7 +128,7 @@ class RandomAffine(_Warping):
         return angle, (int(right), int(down)), scale, (shear_x, shear_y)
 
     def draw(self, uniform: Rows, size: tuple[int, int]) -> Warp:
-        return affine_maps(self._motions(uniform, size[1], size[0]), size, self.center), size
+        return affine_maps(self._motions(uniform, size[1], size[0]).tolist(), size, self.center), size
 
     def _motions(self, uniform: Rows, width: float, height: float) -> Rows:
         right, down = (self.translate[0] * width, self.translate[1] * height) if self.translate else (0, 0)
@@ -139,15 +139,21 @@ class RandomAffine(_Warping):
         return motions
 
 
-def affine_maps(motions: Rows, size: tuple[int, int], center: Range | None) -> Rows:
+def affine_maps(motions: list[Any], size: tuple[int, int], center: Range | None) -> Rows:
     """Return the maps that undo rows of (clockwise angle, right, down, scale, x shear, y shear), in degrees."""
     x, y = (size[1] / 2, size[0] / 2) if center is None else center
     maps = []
-    for angle, right, down, scale, shear_x, shear_y in motions.tolist():
-        turn, lean, tilt = math.radians(angle), math.tan(math.radians(shear_x)), math.radians(shear_y)
-        cosine, sine, squeeze = math.cos(turn - tilt), math.sin(turn - tilt), math.cos(tilt)
-        a, b = (math.cos(turn) - sine * lean / squeeze) / scale, (math.sin(turn) + cosine * lean / squeeze) / scale
-        c, d = -sine / squeeze / scale, cosine / squeeze / scale
+    for angle, right, down, scale, shear_x, shear_y in motions:
+        turn = math.radians(angle)
+        a, b = math.cos(turn), math.sin(turn)
+        if angle % 90 == 0:
+            a, b = round(a), round(b)
+        c, d = -b, a
+        if shear_x or shear_y:
+            lean, tilt = math.tan(math.radians(shear_x)), math.tan(math.radians(shear_y))
+            c, d = c + tilt * a, d + tilt * b
+            a, b = a + lean * c, b + lean * d
+        a, b, c, d = a / scale, b / scale, c / scale, d / scale
         maps.append((a, b, x - (a * (x + right) + b * (y + down)), c, d, y - (c * (x + right) + d * (y + down))))
     return np.array(maps)
 
@@ -155,10 +161,7 @@ def affine_maps(motions: Rows, size: tuple[int, int], center: Range | None) -> R
 def rotation(angles: Rows, size: tuple[int, int], center: Range | None = None, expand: bool = False) -> Warp:
     """Return the warp that turns each image anticlockwise by its angle."""
     height, width = size
-    x, y = (width / 2, height / 2) if center is None else center
-    turns = np.radians(angles % 360)
-    cosine, sine = np.round([np.cos(turns), np.sin(turns)], 15)  # So that right angles are exact.
-    maps = np.array([cosine, -sine, x + (sine * y - cosine * x), sine, cosine, y - (sine * x + cosine * y)]).T
+    maps = affine_maps([(-angle, 0, 0, 1, 0, 0) for angle in angles.tolist()], size, center)
     if not expand:
         return maps, size
     if (angles != angles[0]).any():
@@ -185,7 +188,7 @@ def warp(pixels: Pixels, maps: Rows, size: tuple[int, int], mode: Mode, fill: Co
     colour, nearest = colour_for("affine", fill, pixels), not PILLOW_FILTERS[mode]
     if is_picture(pixels):
         return _warp_picture(pixels, maps[0], size, mode, colour)
-    if is_host_bytes(pixels) and pixels.shape[1] in (1, 3) and (not nearest or math.prod(size) > _SMALL_IMAGE):
+    if is_host_bytes(pixels) and pixels.shape[1] in (1, 3) and (not nearest or is_large(pixels)):
         return through_pictures(pixels, lambda picture, row: _warp_picture(picture, maps[row], size, mode, colour))
     if nearest:
         return _nearest(pixels, maps, size, colour)
@@ -197,11 +200,8 @@ def _warp_picture(
 ) -> Picture:
     from PIL import Image
 
-    if (
-        picture.mode.startswith("I;16") and PILLOW_FILTERS[mode]
-    ):  # Pillow would blend the two bytes of a pixel separately.
-        warped = _warp_picture(picture.convert("I"), numbers, size, mode, colour)
-        return warped.convert(picture.mode)
+    if picture.mode.startswith("I;16") and PILLOW_FILTERS[mode]:  # Pillow would blend bytes, not pixels.
+        return _warp_picture(picture.convert("I"), numbers, size, mode, colour).convert(picture.mode)
     affine, fill = Image.Transform.AFFINE, pillow_colour(colour)
     return picture.transform(size[::-1], affine, numbers.tolist(), PILLOW_FILTERS[mode], fillcolor=fill)
 

@@ -41,7 +41,8 @@ CALLS = [
     *[("pad", ([3, 2, 0, 5], 0, mode), 0) for mode in ("edge", "reflect", "symmetric")],
     ("resize", (7,), 2),
     ("resize", (20, Mode.BILINEAR, 23), 2),
-    *[("resize", (size, mode), 0) for size in ([12, 18], [45, 7]) for mode in (Mode.NEAREST, Mode.BICUBIC)],
+    *[("resize", (size, Mode.NEAREST), 0) for size in ([12, 18], [45, 7])],
+    *[("resize", (size, Mode.BICUBIC), 2) for size in ([12, 18], [45, 7])],
     ("resized_crop", (1, 2, 6, 5, [16, 9]), 2),
     *[("rotate", (angle, Mode.NEAREST, expand), 0) for angle in (0, 90, -90, 180, 33.3) for expand in (False, True)],
     ("rotate", (-71, Mode.BILINEAR, False, [3, 4], [1]), 0),
@@ -267,6 +268,11 @@ def test_their_transforms_draw_for_each_image_of_a_batch_and_mix_whole_batches()
     assert (flipped != flipped[0]).any()
     _, labels = T.Compose([T.Normalize(0, 1), v2.MixUp(num_classes=20)])([batch, np.arange(20)])
     assert labels.shape == (20, 20)
+
+
+def test_a_users_function_of_tensors_gets_one():
+    steps = [T.ToTensor(), T.Lambda(lambda x: x.repeat(3, 1, 1)), lambda x: x + torch.ones_like(x), T.Normalize(1, 1)]
+    close(T.Compose(steps)(picture(noise(6, 7, 1))), floats(noise(6, 7, 1)).repeat(3, 0), 1e-6)
 
 
 def test_torch_tensors_keep_their_layout():
