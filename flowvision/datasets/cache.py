@@ -49,7 +49,7 @@ class _Source(NamedTuple):
     stamp: bytes
 
     @classmethod
-    def of(cls, path: str | bytes) -> "_Source":
+    def of(cls, path: str | bytes | os.PathLike[str]) -> "_Source":
         status, absolute = os.stat(path), os.fsencode(os.path.abspath(path))
         # `cp -p` and `rsync` can put other bytes under the same size and mtime, but not the same ctime.
         stamp = b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)

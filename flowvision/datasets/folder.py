@@ -5,23 +5,25 @@ import numbers
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from flowdata import Dataset, draws
-from flowdata.datasets import reader_of
+from flowdata import Dataset, default_collate, draws
+from flowdata.arrays import in_one_library
+from flowvision import transforms
+from flowvision.datasets.base import Transform
+from flowvision.datasets.batches import BatchMaker
 from flowvision.datasets.cache import DecodedCache
 from flowvision.datasets.decode import Pixels, decode, default_loader
 from flowvision.datasets.files import resolve_root
 from flowvision.datasets.listing import class_folders, composed, is_hidden, labelled_files
 from flowvision.datasets.samples import Samples
-from flowvision.datasets.threads import Threads
 
 Root = str | os.PathLike[str]
-Transform = Callable[[Any], Any] | None
 
 IMG_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _SMALLEST_CACHE = 1024
@@ -190,7 +192,7 @@ class ImageFolder(DatasetFolder):
 
     # For subclasses that build their own `samples` and never call `__init__`.
     _cache: DecodedCache | None = None
-    _threads = Threads()
+    _batches = BatchMaker()
 
     def __init__(
         self,
@@ -212,22 +214,30 @@ class ImageFolder(DatasetFolder):
             root, loader, extensions, transform, target_transform, is_valid_file, allow_empty, class_to_idx=class_to_idx
         )
         self.imgs = self.samples
-        self._threads = Threads()
+        self._batches = BatchMaker()
         if folder:
-            images = len(self.samples)
-            self._cache = DecodedCache(folder, os.path.expanduser(root), images, cache_max_side, cache_max_bytes)
+            side, size = (cap and int(cap) for cap in (cache_max_side, cache_max_bytes))  # 20e9 is a float.
+            self._cache = DecodedCache(folder, os.path.expanduser(root), len(self.samples), side, size)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
-        """Decode on threads, while this thread runs the transforms."""
-        from PIL import Image
-
-        if self.loader is not default_loader or reader_of(type(self), "__getitems__") is None:
-            return _each_with_its_draws(self.__getitem__, indices)
-        entries = [self._entry(index) for index in indices]
+    def __getbatch__(self, indices: NDArray[np.int64]) -> Any:
+        if self.loader is not default_loader:
+            return NotImplemented
+        paths, labels = zip(*map(self._entry, indices.tolist()), strict=True)
         with self._decoder() as load:
-            images = self._threads.ahead(lambda path: Image.fromarray(load(path)), _paths_of(entries))
-            with contextlib.closing(images):
-                return _each_with_its_draws(lambda entry: self._transformed(next(images), entry[1]), entries)
+            if not transforms.takes_batches(self.transform):
+                return self._batches.through_any(self._transformed, load, paths, labels)
+            images = self._batches.through_ours(self.transform, load, paths)
+        if images is NotImplemented:
+            return NotImplemented
+        if self.target_transform is not None:
+            with draws.current(len(labels)).active() as scope:
+                labels = tuple(self.target_transform(label) for scope.row, label in enumerate(labels))
+        return in_one_library([images, default_collate(labels)])
+
+    @property
+    def batch_needs_seeding(self) -> bool:
+        """Tells the loader that `__getbatch__` calls the user's code, which may draw from any generator."""
+        return self.target_transform is not None or not transforms.takes_batches(self.transform)
 
     def _load(self, path: Any) -> Any:
         from PIL import Image
@@ -239,18 +249,6 @@ class ImageFolder(DatasetFolder):
 
     def _decoder(self) -> contextlib.AbstractContextManager[Callable[[str], Pixels]]:
         return self._cache.opened() if self._cache else contextlib.nullcontext(decode)
-
-
-def _each_with_its_draws(read: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    samples = []
-    with draws.current(len(items)).active() as scope:
-        for scope.row, item in enumerate(items):
-            samples.append(read(item))
-    return samples
-
-
-def _paths_of(entries: Iterable[tuple[Any, Any]]) -> list[str]:
-    return [os.fspath(path) for path, _ in entries]
 
 
 def _labels_of(samples: Iterable[Any]) -> list[Any]:
@@ -274,7 +272,7 @@ def _cache_folder(
     for name, value, least in ("cache_max_side", max_side, 1), ("cache_max_bytes", max_bytes, _SMALLEST_CACHE):
         if value is not None and not cache:
             raise ValueError(f"ImageFolder: {name} is a setting of the cache. Pass cache=True too.")
-        if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+        if value is not None and not (isinstance(value, numbers.Real) and value >= least and value % 1 == 0):
             raise ValueError(f"ImageFolder: expected {name} to be a whole number of at least {least}, got {value!r}")
     if not cache:
         return None

@@ -145,7 +145,7 @@ def test_the_bytes_of_files_that_have_gone_are_given_back(bench):
 
 def test_the_cap_on_bytes(bench):
     bench.misses()
-    cap = 5 * BYTES
+    cap = 5.0 * BYTES
     assert [bench.misses(cache_max_bytes=cap) for _ in range(3)] == [12, 8, 8]
     assert sum(path.stat().st_size for path in bench.folder.iterdir()) <= cap
 
