@@ -7,8 +7,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from flowcore.dtypes import DType, Shape
+from flowcore.ir import Node
+from flowcore.ops.record import Family
 from flowcore.symbolic.index import Axis, Guard, Index, Position, bounds, combine, picked_axis, row_major
 from flowcore.symbolic.scalar import Scalar, walk
 
@@ -97,6 +100,23 @@ class Fold:
         return math.prod(axis.size for axis in self.axes)
 
 
+class Product(NamedTuple):
+    """The contraction that a fold computes, for a back end that can hand it to a library."""
+
+    node: Node
+    inputs: Mapping[Node, Buffer]
+    """What the kernel reads from memory. Only views lie between those and the operands."""
+
+    def read(self, operand: Node, at: Position) -> Scalar:
+        """An operand's element: a load, or the formula of a source."""
+        while operand not in self.inputs and operand.family is Family.VIEW:
+            (at,), operand = operand.access(at).positions, operand.inputs[0]
+        if operand in self.inputs:
+            return Element(self.inputs[operand], at).load()
+        assert operand.op is not None
+        return operand.op.formula(at, **operand.attrs)
+
+
 @dataclass(frozen=True, repr=False)
 class Kernel:
     """At each point of `axes`, in any order: run the fold, compute every value, then store them.
@@ -110,6 +130,7 @@ class Kernel:
     fold: Fold | None = None
     serial: Axis | None = None
     """One of `axes` that a single thread must go through in order, since its points may store to one element."""
+    product: Product | None = None
 
     @property
     def size(self) -> int:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
-from flowcore.compiler.kernel import Buffer, Kernel, Layout, Layouts
+from flowcore.compiler.kernel import Buffer, Kernel, Layout, Layouts, Product
 from flowcore.compiler.lower import Registry, lower
 from flowcore.compiler.memory import plan_memory
 from flowcore.compiler.partition import Cluster, partition
 from flowcore.compiler.simplify import simplify
-from flowcore.ir import Program
+from flowcore.ir import Node, Program
+from flowcore.ops.record import Family
 
 
 class Code(NamedTuple):
@@ -20,6 +21,8 @@ class Code(NamedTuple):
     kernel: Kernel
     source: str
     tasks: int
+    detail: Any = None
+    """Whatever else the back end needs to launch it."""
 
 
 class Generator(Protocol):
@@ -72,7 +75,7 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
     buffers |= {value: buffers[target] for target, value in program.writes.items()}
 
     kernels = [
-        kernel
+        replace(kernel, product=_product(cluster, buffers))
         for number, cluster in enumerate(clusters)
         for kernel in lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
     ]
@@ -80,3 +83,8 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
     offsets, arena_bytes = plan_memory([code.kernel for code in codes], layouts, places)
     places |= {buffer: Place(0, offset) for buffer, offset in offsets.items()}
     return Plan(program, clusters, codes, places, arena_bytes)
+
+
+def _product(cluster: Cluster, buffers: Mapping[Node, Buffer]) -> Product | None:
+    node = next((node for node in cluster.ops if node.family is Family.CONTRACTION), None)
+    return None if node is None else Product(node, {source: buffers[source] for source in cluster.inputs})
