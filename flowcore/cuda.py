@@ -4,7 +4,7 @@ import warnings
 from functools import cache
 
 from flowcore import backends
-from flowcore.backends.cuda import install
+from flowcore.backends.cuda import alarm, install
 from flowcore.devices import CPU, Device
 
 
@@ -30,4 +30,6 @@ def synchronize(device: Device | str = "cuda") -> None:
     """Wait until the GPU has done all that was queued."""
     index = Device(device).index
     if index is not None:
-        backends.cuda_driver(index).synchronize()
+        driver = backends.cuda_driver(index)
+        driver.synchronize()
+        alarm.alarm_of(driver).check()

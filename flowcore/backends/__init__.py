@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Protocol
 
+from flowcore.backends.cuda.switches import cudnn as cudnn
 from flowcore.compiler.plan import Generator, Plan
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def cuda_driver(index: int) -> Driver:
     return Driver(index)
 
 
-def cuda_backend(index: int) -> Backend:
+def cuda_backend(index: int, replayed: bool) -> Backend:
     from flowcore.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(cuda_driver(index))
+    return CudaBackend(cuda_driver(index), replayed)

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowcore import backends
+from flowcore.backends.cuda.alarm import alarm_of
 from flowcore.backends.host import host_memory
+from flowcore.compiler.kernel import Layout
 from flowcore.devices import CPU, Device
 from flowcore.dtypes import DType, Shape, checked
 from flowcore.symbolic.index import row_major
+
+T = TypeVar("T")
+
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+_DLPACK_GPUS = (DLPACK_CUDA, 13)  # The second is managed memory.
 
 
 class Storage:
@@ -45,6 +53,17 @@ class Array(ABC):
     spec: Spec
     writeable: bool
 
+    @staticmethod
+    def of(data: Any) -> Array:
+        """Wrap a NumPy array or scalar, or another library's array, with no copy if kernels can read it."""
+        foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
+        if data.__dlpack_device__()[0] in _DLPACK_GPUS if foreign else hasattr(data, "__cuda_array_interface__"):
+            return GpuArray.adopt(data)
+        values = np.from_dlpack(data) if foreign else np.asarray(data)
+        checked(values.dtype)
+        # A view of our own, because the caller can reshape theirs in place.
+        return HostArray(values.view() if values.flags.aligned else values.copy())
+
     @abstractmethod
     def numpy(self) -> NDArray[Any]:
         """The values: shared with the array on the CPU, and a copy of them from a GPU."""
@@ -68,15 +87,6 @@ class HostArray(Array):
         self.shape, self.dtype, self.writeable = values.shape, values.dtype, values.flags.writeable
         self.address, self.spec = values.ctypes.data, _host_spec(values.shape, values.dtype, values.strides)
 
-    @staticmethod
-    def of(data: Any) -> HostArray:
-        """Wrap a NumPy array or scalar, or a DLPack array in host memory, with no copy if kernels can read it."""
-        foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
-        values = np.from_dlpack(data) if foreign else np.asarray(data)
-        checked(values.dtype)
-        # A view of our own, because the caller can reshape theirs in place.
-        return HostArray(values.view() if values.flags.aligned else values.copy())
-
     def numpy(self) -> NDArray[Any]:
         return self.values.view()
 
@@ -85,7 +95,7 @@ class GpuArray(Array):
     def __init__(self, storage: Storage, address: int, spec: Spec, writeable: bool = True) -> None:
         self.storage, self.writeable, self.address = storage, writeable, address
         self.shape, self.dtype, _, self.device = spec
-        self.spec = spec._replace(strides=_significant(spec.shape, spec.strides))
+        self.spec = Spec(self.shape, self.dtype, _significant(spec.shape, spec.strides), self.device)
         self._driver = backends.cuda_driver(self.device.index)
 
     @staticmethod
@@ -93,18 +103,38 @@ class GpuArray(Array):
         owner, address = backends.cuda_driver(device.index).allocate(math.prod(shape) * dtype.itemsize)
         return GpuArray(Storage(owner), address, Spec(shape, dtype, row_major(shape), device))
 
+    @staticmethod
+    def adopt(data: Any) -> GpuArray:
+        """Share the memory of an array that offers DLPack or `__cuda_array_interface__`."""
+        index = data.__dlpack_device__()[1] if hasattr(data, "__dlpack__") else Device("cuda").index
+        theirs = backends.cuda_driver(index).adopt(data)
+        dtype = checked(theirs.dtype)
+        if any(number % dtype.itemsize for number in (theirs.data.ptr, *theirs.strides)):
+            raise ValueError(f"a GPU array's elements must be aligned, and these of {dtype} are not: copy it first")
+        strides = tuple(step // dtype.itemsize for step in theirs.strides)
+        spec = Spec(theirs.shape, dtype, strides, Device("cuda", theirs.device.id))
+        repeats = any(size > 1 and not step for size, step in zip(spec.shape, strides, strict=True))
+        return GpuArray(Storage(theirs), theirs.data.ptr, spec, not repeats)
+
+    def export(self, ask: Callable[[Any], T]) -> T:
+        """`ask` a CuPy array over this memory. CuPy takes its current stream, then ours, to be the producer's."""
+        # A stride of 0 on a dimension of size 1 would hide from others that the array is contiguous.
+        strides = row_major(self.shape) if is_dense(self.shape, self.spec.strides) else self.spec.strides
+        with self._driver:
+            return ask(self._driver.export(self.storage, self.address, self.shape, self.dtype, strides))
+
     def numpy(self) -> NDArray[Any]:
+        alarm_of(self._driver).check()
         if not math.prod(self.shape):
             return np.empty(self.shape, self.dtype)
-        strides = self.spec.strides
-        span = np.empty(1 + sum((size - 1) * step for size, step in zip(self.shape, strides, strict=True)), self.dtype)
-        self._driver.download(span, self.address)
-        return np.ndarray(self.shape, self.dtype, span, strides=[step * span.itemsize for step in strides])
+        extent, size = Layout(self.shape, self.spec.strides).extent, self.dtype.itemsize
+        span = np.empty(len(extent) * size, np.uint8)
+        self._driver.download(span, self.address + extent.start * size)
+        return np.ndarray(self.shape, self.dtype, span, -extent.start * size, [n * size for n in self.spec.strides])
 
     def upload(self, values: NDArray[Any]) -> None:
-        """Fill this array, which must be dense."""
-        if values.size:
-            self._driver.upload(self.address, np.ascontiguousarray(values))
+        """Fill this array, which must be dense, without waiting for the GPU."""
+        self._driver.upload(self.address, values)
 
 
 def empty(shape: Shape, dtype: DType, device: Device) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from flowcore.compiler.kernel import Layout
 from flowcore.devices import CPU, Device
 from flowcore.ir import make_node
-from flowcore.ops import views
+from flowcore.ops import pointwise, views
 from flowcore.ops.record import Family, Op
 from flowcore.runtime.array import Array, GpuArray, HostArray, Spec, is_dense
 from flowcore.runtime.executable import Executable, check_writeable
@@ -55,7 +55,7 @@ def write(target: Any, source: Any) -> None:
     elif source.device is CPU and is_dense(target.shape, target.spec.strides):
         target.upload(source.values)
     else:
-        source = source.to(CPU if source.storage is target.storage else target.device).to(target.device)
+        source = apply(pointwise.copy, [source], {}) if source.storage is target.storage else source.to(target.device)
         _copy_plan(target.spec, source.spec).run([target, source])
 
 
@@ -93,4 +93,4 @@ def _plan(op: Op, specs: tuple[Spec, ...], attrs: tuple[tuple[str, Any], ...]) -
 def _copy_plan(target: Spec, source: Spec) -> Executable:
     trace = Trace("copy")
     trace.write(trace.argument(target), trace.argument(source).node)
-    return Executable(trace, [])
+    return Executable(trace, [], guarded=False)

@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 
 from flowcore import backends
+from flowcore.backends.cuda import alarm, switches
 from flowcore.compiler.plan import compile_plan
+from flowcore.ops.record import Family
 from flowcore.runtime import generator
 from flowcore.runtime.array import Array, HostArray, empty
 from flowcore.runtime.trace import Lazy, Trace
 
 
 class Executable:
-    def __init__(self, trace: Trace, results: Sequence[Lazy]) -> None:
-        self.device = trace.device
-        program = trace.finish(results)
-        self._written = [slot for slot, node in enumerate(program.arguments) if node in program.writes]
+    def __init__(self, trace: Trace, results: Sequence[Lazy], guarded: bool = True) -> None:
+        """Unless it is `guarded`, a plan writes even while a GPU's alarm is set."""
+        self.device, index = trace.device, trace.device.index
+        self._reports: alarm.Reports | None = None
+        if index is not None and (trace.checks or (guarded and trace.writes_state)):
+            checks = [(check.message, check.culprit.dtype) for check in trace.checks]
+            self._reports = alarm.Reports(backends.cuda_driver(index), checks, trace.tag)
+        self._program = program = trace.finish(results, sticky=self._reports is not None)
+        self._written = [slot for slot, node in enumerate(trace.arguments) if node in program.writes]
         self._visitors = [s for s, lazy in enumerate(trace.arguments.values()) if lazy.device is not self.device]
         if set(self._written) & set(self._visitors):
             raise RuntimeError(f"a graph on {self.device} cannot write to a CPU tensor: move it with .to()")
@@ -22,29 +29,44 @@ class Executable:
         self._draws, self._key_slot = trace.draws, program.arguments.index(trace.key) if trace.key else None
         self._result_devices = [lazy.device for lazy in results]
         self._messages = [check.message for check in trace.checks]
+        # An eager plan is one of many, and sees new addresses on each call: it should hold no graph or arena.
+        self._replayed = trace.tag is not None and not alarm.blocking
+        self._compile()
 
-        index = self.device.index
-        backend = backends.cpu_backend() if index is None else backends.cuda_backend(index)
-        self.plan = compile_plan(program, backend)
+    def _compile(self) -> None:
+        index, seen = self.device.index, switches.snapshot()
+        backend = backends.cpu_backend() if index is None else backends.cuda_backend(index, self._replayed)
+        self.plan = compile_plan(self._program, backend)
         self._launch = backend.load(self.plan)
+        multiplies = any(node.family is Family.CONTRACTION for cluster in self.plan.clusters for node in cluster.ops)
+        self._switches = seen if index is not None and multiplies else None
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         """The arguments must have the specs that were traced: kernels trust them. The random key is added here."""
+        if self._switches and self._switches != switches.snapshot():
+            self._compile()
+        return self._run(arguments, self._launch)
+
+    def _run(self, arguments: Sequence[Array], launch: backends.Launch) -> list[Array]:
         if (slot := self._key_slot) is not None:
             arguments = [*arguments[:slot], HostArray(generator.default.keys(self._draws)), *arguments[slot:]]
         written = [arguments[slot] for slot in self._written]
         if written:
             _check_writes(written, arguments)
         if self._visitors:
-            arguments = [array.to(self.device) for array in arguments]
+            arguments = list(arguments)
+            for slot in self._visitors:
+                arguments[slot] = arguments[slot].to(self.device)
         outputs = [empty(node.shape, node.dtype, self.device) for node in self.plan.program.results]
         for array in written:
             array.storage.version += 1
-        self._launch([array.address for array in (*arguments, *outputs)])
-
-        for message, report in zip(self._messages, outputs[len(self._result_devices) :], strict=True):
-            if culprit := report.numpy().item():
-                raise IndexError(message.format(culprit))
+        if self._reports:
+            self._reports.launch(launch, [array.address for array in arguments], [array.address for array in outputs])
+        else:
+            launch([array.address for array in (*arguments, *outputs)])
+            for message, report in zip(self._messages, outputs[len(self._result_devices) :], strict=True):
+                if culprit := report.numpy().item():
+                    raise IndexError(message.format(culprit))
         return list(map(Array.to, outputs, self._result_devices))
 
 

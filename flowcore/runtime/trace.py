@@ -5,9 +5,11 @@ A write makes a new value; arguments whose value has changed by the end are writ
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from flowcore.devices import CPU, Device
@@ -41,6 +43,9 @@ class Check(NamedTuple):
 class Trace:
     def __init__(self, name: str) -> None:
         self.name = name
+        graph = re.fullmatch(r"(.+)_\d+", name)
+        self.tag = graph and f"(GRAPH:{name}:{graph[1]})"
+        """How messages name the graph being traced. An eager op or composite has no number, and no tag."""
         self.device = CPU
         """A plan runs on the GPU if any of its values is there."""
         self.arguments: dict[Node, Lazy] = {}
@@ -91,15 +96,28 @@ class Trace:
         target.node = value if condition is None else make_node(pointwise.where, condition, value, target.node)
         self._written[target] = None
 
-    def finish(self, results: Sequence[Lazy]) -> Program:
-        """The program returns `results`, then each check's culprit."""
+    def finish(self, results: Sequence[Lazy], sticky: bool = False) -> Program:
+        """The program returns `results`, then each check's culprit.
+
+        A `sticky` one takes more arguments instead: a flag that says that a check has failed, in this run or
+        before, and a place for each culprit.
+        """
         argument_of = {lazy: node for node, lazy in self.arguments.items()}
         writes = {argument_of[lazy]: lazy.node for lazy in self._written if lazy in argument_of}
-        for check in self.checks:
-            failed = make_node(pointwise.cast, check.culprit, dtype=bool_)
+        outputs, culprits = [lazy.node for lazy in results], [check.culprit for check in self.checks]
+        flag, places = Node((), bool_), [Node((), culprit.dtype) for culprit in culprits]
+        if failures := [flag] * sticky + [make_node(pointwise.cast, culprit, dtype=bool_) for culprit in culprits]:
+            failed = reduce(partial(make_node, pointwise.bitwise_or), failures)
             writes = {old: make_node(pointwise.where, failed, old, new) for old, new in writes.items()}
-        reports = [check.culprit for check in self.checks]
-        return Program(self.name, tuple(self.arguments), (*[lazy.node for lazy in results], *reports), writes)
+        if not sticky:
+            return Program(self.name, tuple(self.arguments), (*outputs, *culprits), writes)
+        for place, culprit in zip(places, culprits, strict=True):
+            writes[place] = make_node(pointwise.where, flag, place, culprit)
+        return Program(self.name, (*self.arguments, flag, *places), tuple(outputs), {**writes, flag: failed})
+
+    @property
+    def writes_state(self) -> bool:
+        return not self._written.keys().isdisjoint(self.arguments.values())
 
 
 class _State(threading.local):

@@ -11,7 +11,7 @@ from flowcore.devices import CPU, Device
 from flowcore.dtypes import DType, Number, Shape
 from flowcore.ops import sources
 from flowcore.runtime import trace
-from flowcore.runtime.array import HostArray
+from flowcore.runtime.array import Array
 from flowcore.tensors.shapes import sizes
 from flowcore.tensors.tensor import Tensor
 
@@ -26,8 +26,8 @@ class TensorTuple(tuple[Tensor, ...]):
 
 
 def is_array(data: Any) -> bool:
-    """Whether `data` is a NumPy array or scalar, or another library's DLPack array."""
-    return isinstance(data, np.generic) or hasattr(data, "__dlpack__")
+    """Whether `data` is a NumPy array or scalar, or another library's array, on either device."""
+    return isinstance(data, np.generic) or hasattr(data, "__dlpack__") or hasattr(data, "__cuda_array_interface__")
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Tensor:
@@ -35,8 +35,9 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Te
     if not isinstance(data, Tensor):
         if not is_array(data):
             return tensor(data, dtype, device)
-        convert = dtype is not None and not dtypes.is_supported(np.asarray(data).dtype)
-        array = HostArray.of(np.asarray(data, dtype) if convert else data)
+        on_host = not hasattr(data, "__cuda_array_interface__")
+        convert = dtype is not None and on_host and not dtypes.is_supported(np.asarray(data).dtype)
+        array = Array.of(np.asarray(data, dtype) if convert else data)
         # A graph could not tell an array that build makes on each call from one that lasts.
         array.writeable &= trace.state.trace is None
         data = Tensor(array)

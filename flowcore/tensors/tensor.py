@@ -16,7 +16,7 @@ from flowcore.dtypes import DType, Number, Shape
 from flowcore.ops import pointwise, sources
 from flowcore.ops.record import Op
 from flowcore.runtime import dispatch, trace
-from flowcore.runtime.array import Array, HostArray, is_dense
+from flowcore.runtime.array import DLPACK_CPU, DLPACK_CUDA, Array, GpuArray, HostArray, is_dense
 from flowcore.runtime.dispatch import Value
 from flowcore.tensors import autograd
 from flowcore.tensors.autograd import Pullback, Step
@@ -322,10 +322,18 @@ class Tensor(Methods):
         return np.array(self._concrete("np.asarray"), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if isinstance(value := self._read(), GpuArray) and options.get("dl_device") != (DLPACK_CPU, 0):
+            return value.export(lambda array: array.__dlpack__(**options))
         return self._concrete("DLPack export").__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()  # From a GPU, the export is a copy on the host.
+        return (DLPACK_CPU, 0) if self.device.index is None else (DLPACK_CUDA, self.device.index)
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        if not isinstance(self._value, GpuArray):
+            raise AttributeError("only a tensor in a GPU's memory has a __cuda_array_interface__")
+        return self._value.export(lambda array: array.__cuda_array_interface__)
 
     def __bool__(self) -> bool:
         return bool(self._single("`if tensor:`"))

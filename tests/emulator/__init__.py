@@ -1,1 +1,1 @@
-"""A GPU for machines that have none: the generated CUDA C runs on the host, behind the driver's methods."""
+"""Two GPUs for machines that have none. They stand in for CuPy, cuBLAS and cuDNN, beneath flowcore's own driver."""

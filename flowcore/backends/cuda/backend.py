@@ -1,77 +1,73 @@
-"""Fits kernels to a GPU, and launches a plan's kernels one after another."""
+"""Connects the GPU's layouts, templates, libraries and launcher to the rest of the engine."""
 
-import itertools
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from flowcore.backends import Launch
 from flowcore.backends.cuda.driver import Driver
-from flowcore.backends.cuda.emit import BLOCK, ENTRY, REGISTRY, WARP, emit
-from flowcore.compiler.kernel import Kernel, Layout, Layouts
+from flowcore.backends.cuda.formulas import REGISTRY
+from flowcore.backends.cuda.launch import LoadedPlan, Needs
+from flowcore.backends.cuda.layouts import lay_out
+from flowcore.backends.cuda.problem import Routine
+from flowcore.backends.cuda.products import Route, Router
+from flowcore.backends.cuda.schedule import schedule
+from flowcore.backends.cuda.trials import GENERATED, Verdict, judge_of
+from flowcore.compiler.kernel import Element, Kernel, Layouts, total
 from flowcore.compiler.plan import Code, Plan
-from flowcore.compiler.split import split_fold
+from flowcore.symbolic.scalar import Scalar
 
-BUSY_THREADS = 1 << 16
-"""About how many threads keep a large GPU occupied."""
-TERMS_PER_THREAD = 16
+LAUNCH_SECONDS, BYTES_PER_SECOND = 2e-6, 2e12
+"""A rough price for the copies and the epilogue, which a library needs and a generated kernel does not."""
 
 
 class CudaBackend:
     registry = REGISTRY
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    def __init__(self, driver: Driver, replayed: bool) -> None:
+        """A plan that is `replayed` becomes a CUDA graph, and keeps its arena between calls."""
+        self.driver, self.replayed = driver, replayed
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
-        scheduled = [pair for kernel in kernels for pair in _schedule(kernel)]
-        for kernel, _ in scheduled:
-            for buffer in kernel.buffers:
-                layouts.setdefault(buffer, Layout.dense(buffer.shape))
-        return [emit(kernel, layouts, team) for kernel, team in scheduled]
+        lay_out(kernels, layouts)
+        routes, judge = list(map(Router(layouts).route, kernels)), judge_of(self.driver)
+        judge.decide(route.problem for route in routes if route)
+        codes: list[Code] = []
+        copied: set[int] = set()
 
-    def load(self, plan: Plan) -> Launch:
-        return _LoadedPlan(self.driver, plan)
+        def add(*kernels: Kernel) -> None:
+            codes.extend(code for kernel in kernels for code in schedule(kernel, layouts, self.driver.processors))
 
+        for kernel, route in zip(kernels, routes, strict=True):
+            if route is None:
+                add(kernel)
+                continue
+            verdict, noted = judge.verdicts[route.problem], len(codes)
+            copies = {id(copy): copy for copy in route.copies if id(copy) not in copied}
+            if verdict.routine and _pays(verdict, verdict.routine, [*copies.values(), *route.epilogue]):
+                add(*copies.values())
+                copied.update(copies)
+                noted = len(codes)
+                codes.append(_call(kernel, route, verdict.routine))
+                add(*route.epilogue)
+            else:
+                add(kernel)
+            notes = "".join(f"// {line}\n" for line in verdict.describe())
+            codes[noted] = codes[noted]._replace(source=notes + codes[noted].source)
+        return codes
 
-class _LoadedPlan:
-    def __init__(self, driver: Driver, plan: Plan) -> None:
-        self.driver, self.arena_bytes = driver, plan.arena_bytes
-        self.steps = [
-            (driver.compile(code.source, ENTRY), code.tasks, [plan.places[b] for b in code.kernel.buffers])
-            for code in plan.codes
-        ]
-
-    def __call__(self, addresses: Sequence[int]) -> None:
-        for _ in self._launches(addresses):
-            pass
-
-    def profile(self, addresses: Sequence[int]) -> list[float]:
-        times = [time.perf_counter()]
-        for _ in self._launches(addresses):
-            self.driver.synchronize()
-            times.append(time.perf_counter())
-        return [end - start for start, end in itertools.pairwise(times)]
-
-    def _launches(self, addresses: Sequence[int]) -> Iterator[None]:
-        # Everything is queued on one stream, so whoever gets this memory next runs after these kernels.
-        arena, arena_address = self.driver.allocate(self.arena_bytes)
-        bases = [arena_address, *addresses]
-        for function, blocks, places in self.steps:
-            self.driver.launch(function, blocks, BLOCK, [bases[base] + offset for base, offset in places])
-            yield
-        del arena
+    def load(self, plan: Plan) -> LoadedPlan:
+        return LoadedPlan(plan, self.driver, self.replayed and len(plan.codes) > 1)
 
 
-def _schedule(kernel: Kernel) -> Iterator[tuple[Kernel, int]]:
-    """Yield the kernels that do `kernel`'s work, each with the threads that share one of its results."""
-    fold = kernel.fold
-    if fold is None or fold.length < 2 * WARP or kernel.size >= BUSY_THREADS // 2:
-        yield kernel, 1
-        return
-    parts = min(BUSY_THREADS // (kernel.size * WARP), fold.length // (WARP * TERMS_PER_THREAD), fold.axes[0].size)
-    if parts < 2:
-        yield kernel, WARP
-        return
-    first, rest = split_fold(kernel, -(-fold.axes[0].size // parts))
-    yield first, WARP
-    yield from _schedule(rest)
+def _pays(verdict: Verdict, routine: Routine, extras: Sequence[Kernel]) -> bool:
+    moved = sum(2 * kernel.size * kernel.stores[0][1].dtype.itemsize for kernel in extras)
+    price = len(extras) * LAUNCH_SECONDS + moved / BYTES_PER_SECOND
+    return not verdict.seconds or verdict.seconds[routine.name] + price < verdict.seconds[GENERATED]
+
+
+def _call(kernel: Kernel, route: Route, routine: Routine) -> Code:
+    """The routine as a kernel over whole buffers, which tells the memory planner what it reads and writes."""
+    assert kernel.fold is not None
+    so_far = total(kernel.fold.start.dtype)
+    step = Scalar("fma", so_far.dtype, (*[Element(buffer, ()).load() for buffer in route.operands], so_far))
+    bare = Kernel(kernel.name, kernel.axes, ((Element(route.result, ()), so_far),), replace(kernel.fold, step=step))
+    return Code(bare, f"// Runs as {routine.name}.\n", 1, Needs(routine, frozenset(bare.buffers)))

@@ -1,10 +1,14 @@
-"""Finds the package extra that fits this machine's NVIDIA driver.
+"""Finds the package extra that fits this machine's NVIDIA driver, and says why CUDA cannot be used.
 
 The Makefile runs this file before anything is installed, so it imports only the standard library.
 """
 
 import ctypes
 import sys
+
+
+class OutOfMemoryError(RuntimeError):
+    """The GPU has no room for a tensor, or for a plan's temporaries."""
 
 
 def driver_version() -> int:
@@ -22,14 +26,19 @@ def matching_extra() -> str | None:
     return f"cuda{min(major, 13)}" if major >= 12 else None
 
 
+def install_command() -> str:
+    return f"""in flowcore's folder, run: pip install ".[{matching_extra()}]\""""
+
+
 def explain(error: Exception) -> str:
     """Say why CUDA failed to start, and what to do about it."""
     if not driver_version():
         return "this machine has no NVIDIA driver. Use the device 'cpu'"
-    extra = matching_extra()
-    if extra is None:
+    if matching_extra() is None:
         return "the NVIDIA driver is older than CUDA 12. Update it, or use the device 'cpu'"
-    command = f"""in flowcore's folder, run: pip install ".[{extra}]\""""
+    if "cudaErrorNoDevice" in str(error):
+        return "the NVIDIA driver shows no GPU. Check CUDA_VISIBLE_DEVICES, or use the device 'cpu'"
+    command = install_command()
     if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
         return f"there is an NVIDIA driver, but CuPy is not installed. To get it, {command}"
     return f"CuPy says: {error}\nIf that GPU exists, install the CuPy that fits its driver: {command}"
