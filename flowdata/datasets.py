@@ -158,8 +158,7 @@ class ChainDataset(IterableDataset[T_co]):
         return sum(map(len, self.datasets))
 
     def __iter__(self) -> Iterator[T_co]:
-        for dataset in self.datasets:
-            yield from this_workers_share(dataset)
+        return this_workers_share(self)
 
 
 class Subset(Dataset[T_co]):

@@ -47,7 +47,7 @@ class Draws:
 
     def active(self) -> "Scope":
         """Return a context in which `current` gives these draws, in this thread."""
-        return Scope(self)
+        return Scope(lambda: self)
 
     def _next_words(self, columns: int) -> Words:
         root = self if self._root is None else self._root
@@ -60,13 +60,16 @@ class Draws:
 
 
 class Scope:
-    """The samples that a thread is reading. A loop over them sets `row`, which narrows the scope to that one."""
+    """The samples that a thread is reading. A loop over them sets `row`, which narrows the scope to that one.
 
-    __slots__ = ("_token", "draws", "row")
+    A loader enters one for every batch, so the draws are made only when they are asked for.
+    """
 
-    def __init__(self, draws: Draws) -> None:
-        self.draws = draws
-        self.row: int | None = None
+    draws: Draws | None = None
+    row: int | None = None
+
+    def __init__(self, make: Callable[[], Draws]) -> None:
+        self.make = make
 
     def __enter__(self) -> Self:
         self._token = _scope.set(self)
@@ -84,6 +87,8 @@ def current(count: int) -> Draws:
     """
     if (scope := _scope.get()) is None:
         return Draws(count, lambda: _spread(draw_seed(), 0, count))
+    if scope.draws is None:
+        scope.draws = scope.make()
     draws = scope.draws if scope.row is None else scope.draws.select(slice(scope.row, scope.row + 1))
     if len(draws) == count:
         return draws

@@ -6,9 +6,10 @@ from itertools import islice
 
 from flowdata.order import Planned
 from flowdata.pools import InlinePool, Pool
-from flowdata.readers import Cursor, IndexJob, Reply, StreamJob
+from flowdata.readers import Cursor, IndexJob, Reply
 from flowdata.seeding import Place
 from flowdata.state import Progress
+from flowdata.streams import FRESH, StreamJob
 
 
 def index_epoch(
@@ -47,14 +48,15 @@ def stream_epoch(
 ) -> Iterator[Reply]:
     """Start worker 0 on a stream, and the others if it shards itself. Shards take turns."""
     place, cursors = Place(seed, progress.epoch, 0), progress.cursors
-    fresh = Cursor(batches=0, items=0, own=None, done=False, opening=None)
     tickets: dict[int, deque[int]] = {}
     started = 0
 
     def start_shards() -> None:
         nonlocal started
         for shard in range(started, max(len(cursors), 1)):
-            first = StreamJob(place, cursors[shard] if resumed and cursors else fresh, len(cursors))
+            cursor = cursors[shard] if cursors else FRESH
+            # Unless it is resumed, the stream is where the last epoch left it, and must not be given its state again.
+            first = StreamJob(place, cursor if resumed else cursor | {"own": None}, len(cursors), resumed)
             tickets[shard] = deque(pool.submit(job, shard) for job in [first, *[StreamJob(place)] * (depth - 1)])
             started += 1
 
@@ -66,7 +68,7 @@ def stream_epoch(
             if reply.cursor is None:  # What a stream does after an error is anyone's guess.
                 raise reply.error or AssertionError
             shard = heads[ticket]
-            cursors.extend([fresh] * (reply.shards - len(cursors)))
+            cursors.extend([FRESH] * (reply.shards - len(cursors)))
             cursors[shard] = reply.cursor
             start_shards()
             tickets[shard].popleft()
@@ -82,6 +84,16 @@ def stream_epoch(
 
 def carried_over(cursors: list[Cursor]) -> list[Cursor]:
     """Return the cursors that bring a new copy of a stream to where this epoch has left the old one."""
-    if all(cursor["own"] is None for cursor in cursors):
+    if all(cursor["own"] is None and not cursor["changed"] for cursor in cursors):
         return []
-    return [Cursor(batches=0, items=0, own=cursor["own"], done=False, opening=None) for cursor in cursors]
+    return [FRESH | {"own": each["own"], "changed": each["changed"], "memory": each["memory"]} for each in cursors]
+
+
+def broken_off(cursors: list[Cursor]) -> list[Cursor]:
+    """Return the cursors that follow an unfinished epoch. Only the stream's reader knows what it holds by now."""
+    if not any(cursor["changed"] for cursor in cursors):
+        return []
+    return [
+        FRESH | {"changed": each["changed"], "memory": {name: ["unknown", None] for name in each["changed"]}}
+        for each in cursors
+    ]

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -11,13 +11,14 @@ from flowdata.arrays import map_arrays, map_leaves
 from flowdata.collate import default_collate
 from flowdata.datasets import is_stream
 from flowdata.draws import draws_at
-from flowdata.epochs import carried_over, index_epoch, stream_epoch
-from flowdata.order import epochs_of, generators_of, plan_epoch, set_epochs
+from flowdata.epochs import broken_off, carried_over, index_epoch, stream_epoch
+from flowdata.order import epochs_of, generators_of, is_stock, plan_epoch, set_epochs
+from flowdata.passes import Passes, Planner
 from flowdata.pools import InlinePool, Pool, ThreadPool
 from flowdata.readers import Recipe, Reply, Skipped
 from flowdata.samplers import BatchSampler, RandomSampler, SequentialSampler, check_count, count_batches
 from flowdata.seeding import Generators, check_seed, draw_seed, held_generators, mix
-from flowdata.state import VERSION, Progress, check_state, describe
+from flowdata.state import VERSION, Progress, describe, read_state
 from flowdata.stats import Stats
 
 T_co = TypeVar("T_co", covariant=True)
@@ -120,6 +121,7 @@ class DataLoader(Generic[T_co]):
         self._progress = Progress()
         self._phase: Literal["ready", "resumed", "running"] = "ready"
         self._sampler_epochs: list[int | None] = []
+        self._passes = Passes()
         self._stats = Stats()
         self._idle_pool: Pool | None = None
 
@@ -146,6 +148,11 @@ class DataLoader(Generic[T_co]):
         return self.batch_sampler if self._batched else self.sampler
 
     @property
+    def _lives_on(self) -> bool:
+        """Worker processes that are not persistent take their copies of the dataset with them."""
+        return self.persistent_workers or not self.num_workers or self.worker_method == "thread"
+
+    @property
     def epoch(self) -> int:
         """The number of the epoch under way, or between epochs of the next. The first is 0."""
         return self._progress.epoch
@@ -170,19 +177,22 @@ class DataLoader(Generic[T_co]):
             "seed": self.seed,
             "sampler_seeds": list(self._sampler_seeds),
             "sampler_epochs": list(self._sampler_epochs) if self._phase == "running" else epochs_of(self._order),
+            "sampler_passes": copy.deepcopy(self._passes.made if self._passes.owed is None else self._passes.owed),
             "progress": copy.deepcopy(vars(self._progress)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next iteration continue from `state`, and later ones follow it."""
-        check_state(state, self._describe())
-        progress = Progress(**copy.deepcopy(state["progress"]))
+        state = read_state(state, self._describe())
+        progress = Progress(**state["progress"])
         processes = self.num_workers if self.worker_method == "multiprocessing" else 0
         if len(progress.cursors) not in (0, 1, processes):
             raise ValueError(
                 f"DataLoader.load_state_dict: this stream shards itself, so it resumes only with the "
                 f"{len(progress.cursors)} worker processes that it was saved with, not {processes}"
             )
+        self._passes.close(self._order, self.dataset)
+        self._passes.owed = state["sampler_passes"]
         set_epochs(self._order, state["sampler_epochs"])
         self.seed, self._sampler_seeds = state["seed"], list(state["sampler_seeds"])
         self._progress, self._phase = progress, "resumed"
@@ -199,23 +209,33 @@ class DataLoader(Generic[T_co]):
 
     def _begin_epoch(self) -> tuple[Pool, Iterator[Reply]]:
         if self._phase == "running":  # The last epoch was broken off.
-            self._progress = Progress(self.epoch + 1)
+            self._passes.close(self._order, self.dataset)
+            self._progress = Progress(self.epoch + 1, cursors=broken_off(self._progress.cursors))
+        if self._passes.owed is not None:  # Only now, as the training loop may have had to set the sampler up.
+            self._passes.catch_up(self._order, self.dataset, self._planner, self._progress)
         resumed, self._phase = self._phase == "resumed", "running"
         self._sampler_epochs, self._stats, self.skipped = epochs_of(self._order), Stats(), []
         seed, progress, depth = self.seed, self._progress, (self.prefetch_factor or 2) if self.num_workers else 1
         if self._order is None:
             pool = self._take_pool()
             return pool, stream_epoch(pool, seed, progress, resumed, depth, self.in_order)
-        held = list(zip(generators_of(self._order, self.dataset), self._sampler_seeds, strict=False))
-        plan = plan_epoch(self._order, self._batched, held, seed, progress)
+        start = self._planner()
+        plan = (
+            start(progress)
+            if is_stock(self._order)
+            else self._passes.follow(self._order, self.dataset, start, progress)
+        )
         pool = self._take_pool()
         return pool, index_epoch(pool, plan, seed, progress, depth, self.in_order)
 
+    def _planner(self) -> Planner:
+        held = list(zip(generators_of(self._order, self.dataset), self._sampler_seeds, strict=False))
+        return partial(plan_epoch, self._order, self._batched, held, self.seed)
+
     def _end_epoch(self, progress: Progress) -> None:
         if progress is self._progress:
-            # Worker processes that are not persistent take their copies of a stream with them.
-            lives_on = self.persistent_workers or not self.num_workers or self.worker_method == "thread"
-            self._progress = Progress(self.epoch + 1, cursors=carried_over(progress.cursors) if lives_on else [])
+            self._passes.close(self._order, self.dataset)
+            self._progress = Progress(self.epoch + 1, cursors=carried_over(progress.cursors) if self._lives_on else [])
             self._phase = "ready"
 
     def _take_pool(self) -> Pool:
@@ -230,6 +250,7 @@ class DataLoader(Generic[T_co]):
             self.drop_last,
             self.skip_errors,
             self.worker_init_fn,
+            self._lives_on,
         )
         if not self.num_workers:
             return InlinePool(recipe)
@@ -244,10 +265,12 @@ class DataLoader(Generic[T_co]):
 
         return ProcessPool(recipe, seeds, self.timeout, self.multiprocessing_context)
 
-    def _return_pool(self, pool: Pool) -> None:
+    def _return_pool(self, pool: Pool, finished: bool) -> None:
         if self.persistent_workers and self._idle_pool is None:
             pool.forget()
             self._idle_pool = pool
+        elif finished and not any(pool.jobs):
+            pool.retire()
         else:
             pool.close()
 
@@ -300,7 +323,7 @@ class LoaderIterator:
         except BaseException:
             self._abandon()
             raise
-        self._release()
+        self._release(finished=True)
         self._loader._end_epoch(self._progress)
         raise StopIteration
 
@@ -335,12 +358,12 @@ class LoaderIterator:
         self._failed = True
         self._release()
 
-    def _release(self) -> None:
+    def _release(self, finished: bool = False) -> None:
         pool, self._pool, self._replies = self._pool, None, iter(())
         if pool and self._failed:
             pool.close()
         elif pool:
-            self._loader._return_pool(pool)
+            self._loader._return_pool(pool, finished)
 
 
 def _exception_types(skip: Any) -> tuple[type[Exception], ...]:

@@ -46,6 +46,15 @@ def set_epochs(sampler: Any, epochs: list[int | None]) -> None:
             each.epoch = epoch
 
 
+def is_ranked(sampler: Any) -> bool:
+    return any(hasattr(each, "rank") for each in chain_of(sampler))
+
+
+def is_stock(sampler: Any) -> bool:
+    """Say whether a batch sampler is wholly ours or torch's. Then it remembers nothing, and can be listed at once."""
+    return is_a(sampler, BatchSampler) and all(map(_can_be_listed, chain_of(sampler)))
+
+
 def generators_of(sampler: Any, dataset: Any) -> list[Any]:
     return list(held_generators({"sampler": sampler}, ignore=all_parts(dataset)).values())
 
@@ -78,7 +87,7 @@ def plan_epoch(
             inside_loader.reset(token)
             generators.restore(outer_state)
 
-    if batched and is_a(sampler, BatchSampler) and all(map(_can_be_listed, chain_of(sampler))):
+    if batched and is_stock(sampler):
         inner, size = sampler.sampler, sampler.batch_size
         order = seeded(lambda: np.concatenate([*inner.blocks()]) if isinstance(inner, ArraySampler) else [*inner])
         numbers = range(start, count_batches(len(order), size, sampler.drop_last))
@@ -86,11 +95,11 @@ def plan_epoch(
 
     # Any other sampler may be endless, or may follow the training, so it is asked only as batches are needed.
     def planned(steps: Iterator[tuple[int, Any]]) -> Iterator[Planned]:
-        position, is_ranked = 0, any(hasattr(each, "rank") for each in chain_of(sampler))
+        position = 0
         for number, step in steps:
             indices = list(step) if batched else [step]
             # One rank's state serves all, so a sampler of shares is taken on trust.
-            if not number and not is_ranked:
+            if not number and not is_ranked(sampler):
                 progress.check_opening(indices)
             yield number, position, indices
             position += len(indices)

@@ -12,10 +12,16 @@ from typing import Any
 import numpy as np
 
 from flowdata.collate import Allocator
-from flowdata.readers import Recipe, Reply, Venue, make_reader
+from flowdata.datasets import is_stream
+from flowdata.readers import IndexReader, Reader, Recipe, Reply, Venue
+from flowdata.streams import StreamReader
 from flowdata.worker_info import WorkerInfo, become_worker, current
 
 GRACE_SECONDS = 0.5  # How long a closing pool waits for its workers.
+
+
+def make_reader(recipe: Recipe, venue: Venue, empty: Allocator = np.empty) -> Reader:
+    return (StreamReader if is_stream(recipe.dataset) else IndexReader)(recipe, venue, empty)
 
 
 class Pool:
@@ -56,6 +62,10 @@ class Pool:
         """Drop the replies to all jobs so far, including those still to come."""
         self._replies.clear()
         self._first_wanted = next(self._tickets)
+
+    def retire(self) -> None:
+        """Close after a finished epoch. The workers are idle, and need not be gone when this returns."""
+        self.close()
 
     def _arrived(self, worker: int, ticket: int, reply: Reply) -> None:
         del self.jobs[worker][ticket]

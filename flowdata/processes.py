@@ -65,6 +65,14 @@ class ProcessPool(Pool):
             raise
         self._wait = _waiter([channel.line for channel in self._channels])
 
+    def retire(self) -> None:
+        # The kernel takes milliseconds to tear down a fork of a large process, and training need not wait for it.
+        leaving = self._processes.copy()
+        self._processes.clear()
+        self.close()
+        # Not a daemon: at exit, multiprocessing would terminate the workers before they had flushed their output.
+        threading.Thread(target=_reap, args=(leaving,), name="flowdata-reaper", daemon=False).start()
+
     def _send(self, worker: int, ticket: int, job: Any) -> None:
         self._channels[worker].send(ticket, job)
 
@@ -165,12 +173,17 @@ def _stop(owner: int, processes: list[Any], channels: list[_Channel]) -> None:
         return
     while channels:
         channels.pop().line.close()
+    _reap(processes)
+    for process in processes:
+        process.close()
+
+
+def _reap(processes: list[Any]) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
     for process in processes:
         process.join(max(0, deadline - time.monotonic()))
         process.kill()
         process.join()
-        process.close()
 
 
 def _serve(parcel: Parcel, identity: tuple[int, int, int], line: Connection) -> None:

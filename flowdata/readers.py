@@ -1,13 +1,11 @@
 """A reader turns a job into a batch. The same one runs inline, on a thread and in a worker process."""
 
-import copy
 import re
 import reprlib
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
 from time import perf_counter
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -19,15 +17,14 @@ from flowdata.datasets import (
     all_parts,
     as_numbers,
     has_bulk_reader,
-    is_stream,
     needs_seeding,
     prepare_for_batches,
     read_batch,
 )
 from flowdata.draws import Draws, Scope, draws_at
+from flowdata.memory import Snapshot
 from flowdata.seeding import Generators, Place, held_generators
 from flowdata.stats import TransformProbe
-from flowdata.worker_info import current, open_stream
 
 Venue = Literal["inline", "thread", "process"]
 
@@ -42,6 +39,8 @@ class Recipe(NamedTuple):
     drop_last: bool
     skip_errors: tuple[type[Exception], ...]
     worker_init_fn: Callable[[int], object] | None
+    lives_on: bool
+    """Whether the next epoch reads the same copy of the dataset."""
 
 
 class Cursor(TypedDict):
@@ -53,7 +52,11 @@ class Cursor(TypedDict):
     """The dataset's own state. Once `done`, it dates from before the last read: see `_resume`."""
     done: bool
     opening: int | None
-    """A checksum of the first item, if the stream has to be replayed."""
+    """A checksum of the first batch, if the stream has to be replayed."""
+    changed: list[str]
+    """The attributes and generators that reading such a stream has changed, in this epoch or an earlier one."""
+    memory: Snapshot
+    """What they held when this epoch began. Once `done`, what they hold now."""
 
 
 class IndexJob(NamedTuple):
@@ -69,18 +72,6 @@ class IndexJob(NamedTuple):
     def _numbers(self) -> Any:
         numbers = as_numbers(self.indices)
         return list(map(_number_of, self.indices)) if numbers is None else numbers
-
-
-class StreamJob(NamedTuple):
-    """Asks for a shard's next batch. The epoch's first job has a cursor to start from."""
-
-    place: Place
-    start: Cursor | None = None
-    shards: int = 0
-    """How many shards the cursor is one of, or 0 if that is not yet known."""
-
-    def __str__(self) -> str:
-        return "the stream's next batch"
 
 
 class Skipped(NamedTuple):
@@ -111,10 +102,6 @@ class Reply:
     transfer: float = 0.0
 
 
-def make_reader(recipe: Recipe, venue: Venue, empty: Allocator = np.empty) -> "Reader":
-    return (StreamReader if is_stream(recipe.dataset) else IndexReader)(recipe, venue, empty)
-
-
 class Reader:
     """Call it with a job. It returns the job's errors instead of raising them."""
 
@@ -126,10 +113,18 @@ class Reader:
 
     def __call__(self, job: Any) -> Reply:
         reply = Reply(job.place)
+        # Worker processes run torch on one thread, and its large sums round differently on several.
+        torch = sys.modules.get("torch") if self.venue == "inline" else None
+        threads = torch.get_num_threads() if torch else 1
         try:
+            if torch and threads > 1:
+                torch.set_num_threads(1)
             self.fill(reply, job)
         except Exception as error:
             reply.error = error
+        finally:
+            if torch and threads > 1:
+                torch.set_num_threads(threads)
         if self.probe.share:
             reply.transform = reply.read * self.probe.share
             reply.read -= reply.transform
@@ -173,7 +168,7 @@ class IndexReader(Reader):
     def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator) -> None:
         super().__init__(recipe, venue, empty)
         self._whole = prepare_for_batches(self.dataset) if self.stacks else None
-        self._seeds_whole = needs_seeding(self.dataset)
+        self._seeds_whole = self._whole is not None and needs_seeding(self.dataset)
         self._bulk = recipe.batched and has_bulk_reader(self.dataset)
         self._searched_twice, self._had_torch = False, "torch" in sys.modules
 
@@ -188,7 +183,7 @@ class IndexReader(Reader):
     def fill(self, reply: Reply, job: IndexJob) -> None:
         reply.size = len(job.indices)
         reply.salt = _number_of(job.indices[0]) if reply.size else 0
-        failure = None if self._seeds_whole else self._load_whole(reply, job)
+        failure = None if self._whole is None or self._seeds_whole else self._load_whole(reply, job)
         if reply.has_batch:
             return
         self.seeded(self.generators, reply, self._load, reply, job, failure)
@@ -201,11 +196,9 @@ class IndexReader(Reader):
 
     def _load_whole(self, reply: Reply, job: IndexJob) -> Exception | None:
         """Try the whole-batch path. Its error is returned, as only the samples can say which is to blame."""
-        if self._whole is None:
-            return None
         start = perf_counter()
         try:
-            with job.draws().active():
+            with Scope(job.draws):
                 batch = self.probe.run(read_batch, self._whole, job.indices)
         except Exception as error:
             return error
@@ -220,7 +213,7 @@ class IndexReader(Reader):
             if reply.has_batch:
                 return
         start, collator = perf_counter(), Collator(len(job.indices), self.empty)
-        with job.draws().active() as scope:
+        with Scope(job.draws) as scope:
             samples = self.probe.run(self._read, reply, job, collator, scope, failure)
             reply.read, reply.size = perf_counter() - start, len(job.indices) - len(reply.skipped)
             if not reply.skipped or samples:
@@ -234,114 +227,25 @@ class IndexReader(Reader):
             try:
                 return dataset.__getitems__(keys)
             except Exception as error:
-                failure, scope.draws = error, job.draws()
+                failure, scope.draws = error, None
         samples: list[Any] = []
-        reply.skipped, plain = (), not bulk and self._large is False
-        for scope.row, key in enumerate(keys):
-            try:
-                if plain:
-                    samples.append(dataset[key])
-                else:
+        reply.skipped = ()
+        try:
+            if not (bulk or failure or self.recipe.skip_errors) and self._large is False:
+                return [dataset[key] for scope.row, key in enumerate(keys)]
+            for scope.row, key in enumerate(keys):
+                try:
                     samples.append(self.place(collator, dataset.__getitems__([key])[0] if bulk else dataset[key]))
-            except self.recipe.skip_errors as error:
-                reply.skipped += (Skipped(key, f"{type(error).__name__}: {error}"),)
-            except Exception as error:
-                error.add_note(f"DataLoader: raised by the sample at index {key!r} of {type(dataset).__name__}")
-                raise
+                except self.recipe.skip_errors as error:
+                    reply.skipped += (Skipped(key, f"{type(error).__name__}: {error}"),)
+        except Exception as error:
+            key = keys[scope.row or 0]
+            error.add_note(f"DataLoader: raised by the sample at index {key!r} of {type(dataset).__name__}")
+            raise
         if failure and not reply.skipped and not isinstance(failure, self.recipe.skip_errors):
             failure.add_note(f"DataLoader: raised while reading {job} of {type(dataset).__name__}")
             raise failure
         return samples
-
-
-class StreamReader(Reader):
-    """Reads one shard of an iterable dataset, and reports a cursor with every batch."""
-
-    def __init__(self, recipe: Recipe, venue: Venue, empty: Allocator) -> None:
-        super().__init__(recipe, venue, empty)
-        self.generators = Generators({})  # Generators that a stream holds are part of its own state.
-        self.has_state = hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
-        self.shard = current.role.info.id if venue == "process" and current.role.info else 0
-        self.shards = 0
-        self.items: Iterator[Any] = iter(())
-        self.cursor = Cursor(batches=0, items=0, own=None, done=True, opening=None)
-
-    def fill(self, reply: Reply, job: StreamJob) -> None:
-        reply.salt = self.shard
-        if job.start:
-            self._resume(reply, job.start, job.shards)
-        reply.place = job.place._replace(position=self.cursor["items"])
-        with self._draws(reply).active() as scope:
-            self.seeded(self.generators, reply, self._load, reply, job, scope)
-        reply.cursor, reply.shards = self.cursor, self.shards
-
-    def _resume(self, reply: Reply, cursor: Cursor, shards: int) -> None:
-        self.cursor, self.items = cursor, self._open(shards)
-        if cursor["own"] is not None:
-            self.dataset.load_state_dict(copy.deepcopy(cursor["own"]))
-            # Streams differ in what their state means after the end. Running off the end again leaves any of
-            # them as it was.
-            if cursor["done"] or not cursor["batches"]:
-                self.seeded(self.generators, reply, list, self.items)
-                self.items = self._open(shards)
-        elif not cursor["done"]:
-            for position in range(0, cursor["items"], self.recipe.batch_size):
-                reply.place = reply.place._replace(position=position)
-                with self._draws(reply).active() as scope:
-                    items = self.seeded(self.generators, reply, list, self._next_items(scope))
-                if not position and cursor["opening"] not in (None, checksum(items[:1])):
-                    raise ValueError(
-                        "DataLoader: cannot resume by replay, as the stream starts with another item than when the "
-                        "state was saved. Give it state_dict and load_state_dict, for what it remembers or draws."
-                    )
-
-    def _open(self, expected: int) -> Iterator[Any]:
-        first, rest, sharded = open_stream(self.dataset)
-        role = current.role
-        if not self.shards:
-            self.shards = 1
-            if self.venue == "process" and role.info:
-                # The other workers start only once worker 0 has found that the stream shards itself.
-                self.shards = role.info.num_workers if sharded or role.asked or self.shard else 1
-                # A stream that asks too late is being read by this worker alone, and must hear so.
-                role.info = replace(role.info, num_workers=self.shards)
-        if expected not in (0, self.shards):
-            raise ValueError(
-                f"DataLoader: the state was saved from a stream in {expected} shard(s), but it now has "
-                f"{self.shards}. A stream that shards itself resumes only with the same num_workers."
-            )
-        yield from chain(first, rest)
-
-    def _draws(self, reply: Reply) -> Draws:
-        return draws_at(reply.place, self.recipe.batch_size, "sample", lambda: self.shard)
-
-    def _next_items(self, scope: Scope) -> Iterator[Any]:
-        """Yield a batch's items, each read with its own draws in scope."""
-        scope.row = 0
-        for scope.row, item in enumerate(islice(self.items, self.recipe.batch_size), 1):
-            yield item
-        scope.row = None
-
-    def _load(self, reply: Reply, job: StreamJob, scope: Scope) -> None:
-        before, size, start = self.cursor, self.recipe.batch_size, perf_counter()
-        if before["done"]:
-            return
-        samples: list[Any] = []
-        collator = Collator(size, self.empty)
-        try:
-            self.probe.run(samples.extend, (self.place(collator, item) for item in self._next_items(scope)))
-        except Exception as error:
-            item = before["items"] + len(samples)
-            error.add_note(f"DataLoader: raised by item {item} of {type(self.dataset).__name__}")
-            raise
-        done = len(samples) < size
-        own = copy.deepcopy(self.dataset.state_dict()) if self.has_state and not done else before["own"]
-        opening = before["opening"] if before["batches"] or self.has_state else checksum(samples[:1])
-        items = before["items"] + len(samples)
-        self.cursor = Cursor(batches=before["batches"] + 1, items=items, own=own, done=done, opening=opening)
-        reply.read, reply.size = perf_counter() - start, len(samples)
-        if samples and not (done and self.recipe.drop_last):
-            self.collate(reply, collator, samples, job)
 
 
 def _keys(indices: Any) -> list[Any]:
@@ -351,14 +255,15 @@ def _keys(indices: Any) -> list[Any]:
 def _number_of(key: Any) -> int:
     """Return an index as an int64, and any other key as a checksum that is the same in every process."""
 
-    def spelled(leaf: Any) -> Any:
-        is_numeric = isinstance(leaf, (np.ndarray, np.generic)) or library_of(leaf)
-        return leaf if is_numeric else re.sub(r" at 0x\w+", "", repr(leaf))
-
-    if isinstance(key, (int, np.integer)) and -(2**63) <= key < 2**63:
-        return int(key)
+    if isinstance(key, (int, np.integer)) and (number := int(key)).bit_length() < 64:
+        return number
     numbers = as_numbers(key) if isinstance(key, list) else None
-    return checksum(map_leaves(spelled, key) if numbers is None else numbers)
+    return checksum(map_leaves(_spelled, key) if numbers is None else numbers)
+
+
+def _spelled(leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, (np.ndarray, np.generic)) or library_of(leaf)
+    return leaf if is_numeric else re.sub(r" at 0x\w+", "", repr(leaf))
 
 
 _brief = reprlib.Repr()

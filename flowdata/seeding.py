@@ -136,7 +136,7 @@ class Generators:
             _NUMPY_SPARE.tobytes(),
             torch and torch.default_generator.get_state(),
             flow and flow.get_rng_state(),
-            self.held and [_get_state(generator) for generator in self.held.values()],
+            self.held and [get_state(generator) for generator in self.held.values()],
         )
 
     def restore(self, saved: tuple[Any, ...]) -> None:
@@ -149,7 +149,7 @@ class Generators:
             sys.modules["flowcore"].set_rng_state(flow)
         if held:
             for generator, state in zip(self.held.values(), held, strict=True):
-                _set_state(generator, state)
+                set_state(generator, state)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -213,14 +213,14 @@ def _references(value: Any) -> Iterable[tuple[Any, Any]]:
     elif kind is types.FunctionType:
         yield from (("defaults", value.__defaults__), ("keywords", value.__kwdefaults__))
         yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        if _is_users(value.__module__):
+        if is_users(value.__module__):
             yield from _globals_of(value)
     elif kind is types.CellType:
         if value != types.CellType():
             yield "cell", value.cell_contents
     elif issubclass(kind, type):
         for base in value.__mro__:
-            if _is_users(base.__module__):
+            if is_users(base.__module__):
                 yield from sorted(vars(base).items(), key=operator.itemgetter(0))
     elif not issubclass(kind, types.ModuleType):
         state: Any = object.__getstate__(value) if hasattr(kind, "__slots__") or kind.__dictoffset__ else None
@@ -234,7 +234,7 @@ def _globals_of(function: types.FunctionType) -> Iterable[tuple[str, Any]]:
     for name in _global_names(code):
         value = function.__globals__.get(name)
         yield name, value
-        if type(value) is types.ModuleType and _is_users(value.__name__):
+        if type(value) is types.ModuleType and is_users(value.__name__):
             yield from ((f"{name}.{member}", vars(value).get(member)) for member in code.co_names)
 
 
@@ -247,20 +247,20 @@ def _global_names(code: types.CodeType) -> list[str]:
 
 
 @functools.cache
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     """Installed libraries are searched only through their objects: their code reaches everywhere."""
     package = str(module).partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package == "__main__" or not (package in sys.stdlib_module_names | _OURS or "-packages" in file)
 
 
-def _get_state(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

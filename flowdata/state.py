@@ -1,5 +1,7 @@
 """A loader's state is a few counters: everything random is derived again from the seed."""
 
+import contextlib
+import copy
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +14,7 @@ from flowdata.order import chain_of
 from flowdata.readers import Cursor
 from flowdata.samplers import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass
@@ -35,8 +37,8 @@ class Progress:
         if self.batches and self.opening not in (None, opening):
             raise ValueError(
                 f"DataLoader: cannot resume, as the sampler gives epoch {self.epoch} another order than when the "
-                "state was saved. It must not remember earlier epochs: shuffle a copy of its indices, not the list "
-                "itself. To start this epoch again instead, set state['progress']['batches'] to 0."
+                "state was saved. Build and seed it as it was then, and let it keep what it remembers in its own "
+                "attributes. To start this epoch again instead, set state['progress']['batches'] to 0."
             )
         self.opening = opening
 
@@ -78,19 +80,28 @@ def _describe_sampler(sampler: Any) -> str:
 
 
 # A dict has exactly these keys, a list has any number of these items, and an int is 0 or more.
-_CURSOR = {"batches": int, "items": int, "own": object, "done": bool, "opening": int | None}
+_CURSOR: dict[str, Any] = {"batches": int, "items": int, "own": object, "done": bool, "opening": int | None}
+_CURSOR |= {"changed": [str], "memory": dict}
+_PASS = {"epoch": int, "steps": int | None, "sampler_epochs": [int | None], "changed": dict}
 _PROGRESS = {"epoch": int, "batches": int, "ahead": [int], "cursors": [_CURSOR], "opening": int | None}
 _FORM = {"version": int, "seed": int, "sampler_seeds": [int], "sampler_epochs": [int | None], "progress": _PROGRESS}
+_FORM |= {"sampler_passes": [_PASS]}
 
 
-def check_state(state: Any, description: dict[str, Any]) -> None:
-    """Refuse a state that is damaged, or that another format or another kind of loader wrote."""
+def read_state(state: Any, description: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy in the current format. Refuse a state that is damaged, or that another kind of loader wrote."""
     version = state.get("version") if isinstance(state, dict) else None
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise ValueError(
-            f"DataLoader.load_state_dict: expected a loader's state_dict() of version {VERSION}, "
+            f"DataLoader.load_state_dict: expected a loader's state_dict() of version 1 or {VERSION}, "
             f"got a {type(state).__name__} of version {version}"
         )
+    state = copy.deepcopy(state)
+    if version == 1:  # It knows nothing of what samplers and streams remember.
+        state["sampler_passes"] = []
+        with contextlib.suppress(LookupError, TypeError):  # The check below says what is damaged.
+            for cursor in state["progress"]["cursors"]:
+                cursor |= {"changed": [], "memory": {}}
     _check_form(state, {**_FORM, "loader": dict.fromkeys(description, object)}, "state")
     for name, ours in description.items():
         if (theirs := state["loader"][name]) != ours:
@@ -100,6 +111,7 @@ def check_state(state: Any, description: dict[str, Any]) -> None:
             )
     if len(state["sampler_epochs"]) != len(description["sampler"]):
         raise _damaged("state['sampler_epochs']", "one item for each sampler", state["sampler_epochs"])
+    return dict(state)
 
 
 def _check_form(value: Any, form: Any, path: str) -> None:

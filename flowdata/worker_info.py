@@ -25,6 +25,8 @@ class Role:
     info: WorkerInfo | None = None
     asked: int = 0
     asked_in_init: bool = False
+    asked_at_opening: int = 0
+    """What `asked` was when the latest stream was opened."""
     sharded_streams: set[int] = field(default_factory=set)
 
 
@@ -53,6 +55,7 @@ def answer_for_torch() -> bool:
         sys.modules["torch"].set_num_threads(1)
         # User code has imported the function by name, so only a change to its body reaches every caller.
         data.get_worker_info.__code__ = _torch_get_worker_info.__code__
+        data.ChainDataset.__iter__ = this_workers_share
     return data is not None
 
 
@@ -68,7 +71,7 @@ def _torch_get_worker_info() -> Any:  # Runs with the globals of torch's module.
 def open_stream(stream: Iterable[Any]) -> tuple[list[Any], Iterator[Any], bool]:
     """Return a stream's first item in a list, the rest, and whether it shards itself."""
     role = current.role
-    asked = role.asked
+    asked = role.asked_at_opening = role.asked
     items = (item for item in stream)  # A stream may be its own iterator, and rewind at every `iter`.
     first = list(islice(items, 1))
     if role.info and (role.asked_in_init or role.asked > asked):
@@ -76,9 +79,12 @@ def open_stream(stream: Iterable[Any]) -> tuple[list[Any], Iterator[Any], bool]:
     return first, items, id(stream) in role.sharded_streams
 
 
-def this_workers_share(stream: Iterable[Any]) -> Iterator[Any]:
-    """Yield all of a stream that shards itself. Any other is left to worker 0."""
-    first, rest, sharded = open_stream(stream)
-    if sharded or current.role.info is None or current.role.info.id == 0:
-        yield from first
-        yield from rest
+def this_workers_share(chain: Any) -> Iterator[Any]:
+    """Iterate a ChainDataset. A stream in it that does not shard itself is left to worker 0."""
+    role = current.role
+    is_wrapped = role.asked > role.asked_at_opening  # By a stream that takes its own share of the whole chain.
+    for stream in chain.datasets:
+        first, rest, sharded = open_stream(stream)
+        if sharded or is_wrapped or role.info is None or role.info.id == 0:
+            yield from first
+            yield from rest

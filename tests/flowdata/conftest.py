@@ -2,6 +2,8 @@ import gc
 
 import pytest
 
+from tests.flowdata.fixtures import wait_for_retired_workers
+
 
 def pytest_itemcollected(item):
     # Other tests leave threads in this process, and from Python 3.12 a fork then warns.
@@ -12,3 +14,4 @@ def pytest_itemcollected(item):
 def no_leftovers():
     """Free the iterators that earlier tests' tracebacks hold, and with them their workers and slots."""
     gc.collect()
+    wait_for_retired_workers()

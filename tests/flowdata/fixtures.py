@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -109,6 +110,12 @@ def all_end_within(seconds, pids):
     while any(map(running, pids)) and time.monotonic() < deadline:
         time.sleep(0.01)
     return not any(map(running, pids))
+
+
+def wait_for_retired_workers():
+    for thread in threading.enumerate():
+        if thread.name == "flowdata-reaper":
+            thread.join(2)
 
 
 def mapped_slots():

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -13,7 +14,14 @@ import numpy as np
 import pytest
 
 from flowdata import DataLoader
-from tests.flowdata.fixtures import Calls, all_end_within, mapped_slots, run_python, start_python
+from tests.flowdata.fixtures import (
+    Calls,
+    all_end_within,
+    mapped_slots,
+    run_python,
+    start_python,
+    wait_for_retired_workers,
+)
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
 
@@ -103,6 +111,22 @@ def test_break_leaves_nothing():
     assert time.monotonic() - start < 2
     assert all_end_within(0, pids)
     assert (len(os.listdir("/proc/self/fd")), mapped_slots()) == (len(descriptors), slots)
+
+
+@pytest.mark.parametrize("lingers", [False, True])
+def test_a_finished_epoch_leaves_nothing_not_even_a_zombie(lingers):
+    def start_thread(worker):  # A process does not exit while this runs.
+        threading.Thread(target=time.sleep, args=(60 * lingers,)).start()
+
+    descriptors = set(os.listdir("/proc/self/fd"))
+    pids = {
+        int(batch[0])
+        for batch in DataLoader(Calls(4, lambda _: os.getpid()), num_workers=2, worker_init_fn=start_thread)
+    }
+    assert len(pids) == 2
+    wait_for_retired_workers()
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+    assert set(os.listdir("/proc/self/fd")) <= descriptors
 
 
 def test_a_timeout_leaves_nothing():

@@ -8,7 +8,6 @@ import pytest
 from flowdata import (
     DataLoader,
     DistributedSampler,
-    IterableDataset,
     RandomSampler,
     TensorDataset,
     WeightedRandomSampler,
@@ -218,8 +217,8 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, where):
 
 
 def test_another_version_is_refused():
-    with pytest.raises(ValueError, match=r"version 1, got .* version 2"):
-        split_loader().load_state_dict({**split_loader().state_dict(), "version": 2})
+    with pytest.raises(ValueError, match=r"version 1 or 2, got .* version 3"):
+        split_loader().load_state_dict({**split_loader().state_dict(), "version": 3})
 
 
 @pytest.mark.parametrize("stream", [Counting, Rewinds, StaysAtTheEnd])
@@ -255,46 +254,13 @@ def test_a_sharded_stream_needs_the_same_worker_count(saved, loaded):
         list(resumed)
 
 
-class ShufflesInPlace:
-    def __init__(self):
-        self.indices = list(range(24))
-
-    def __iter__(self):
-        np.random.shuffle(self.indices)
-        return iter(self.indices)
-
-
-def test_a_sampler_that_remembers_earlier_epochs_is_refused_instead_of_losing_samples():
-    def make():
-        return DataLoader(TensorDataset(np.arange(24)), 8, sampler=ShufflesInPlace(), seed=0)
-
-    loader, resumed = make(), make()
-    list(loader)
-    next(iter(loader))
-    resumed.load_state_dict(state := loader.state_dict())
-    with pytest.raises(ValueError, match="shuffle a copy"):
-        list(resumed)
-    state["progress"]["batches"] = 0
+@pytest.mark.parametrize(("dataset", "options"), [(Noisy(9), {"sampler": Shuffles(9)}), (Counting(9), {})])
+def test_a_state_of_version_1_loads(dataset, options):
+    loader, resumed = (DataLoader(dataset, 2, **options) for _ in range(2))
+    next(batches := iter(loader))
+    state = loader.state_dict() | {"version": 1}
+    del state["sampler_passes"]
+    for cursor in state["progress"]["cursors"]:
+        del cursor["changed"], cursor["memory"]
     resumed.load_state_dict(state)
-    assert sorted(firsts(resumed)) == list(range(24))
-
-
-class HoldsAGenerator(IterableDataset):
-    def __init__(self):
-        self.generator = np.random.default_rng(0)
-
-    def __iter__(self):
-        return ({"number": number, "other": object()} for number in self.generator.permutation(500))
-
-
-def test_a_stream_that_cannot_be_replayed_is_refused():
-    def resumed_in(epoch):
-        loader, resumed = (DataLoader(HoldsAGenerator(), 8, collate_fn=len) for _ in range(2))
-        for _ in range(epoch + 1):
-            next(iter(loader))
-        resumed.load_state_dict(loader.state_dict())
-        return sum(resumed)
-
-    assert resumed_in(0) == 492
-    with pytest.raises(ValueError, match="Give it state_dict"):
-        resumed_in(1)
+    assert frozen(resumed) == frozen(batches)

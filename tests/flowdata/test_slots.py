@@ -82,7 +82,7 @@ def test_nothing_accumulates_over_100_epochs(workers):
         """
         import gc, multiprocessing, os, sys, numpy as np
         from flowdata import DataLoader
-        from tests.flowdata.fixtures import Calls, mapped_slots
+        from tests.flowdata.fixtures import Calls, mapped_slots, wait_for_retired_workers
         gc.disable()  # Everything must be freed at once, not by a later collection.
         workers = sys.argv[1]
         options = {"num_workers": int(workers != "none"), "persistent_workers": workers == "persistent"}
@@ -90,6 +90,7 @@ def test_nothing_accumulates_over_100_epochs(workers):
         for epoch in range(110):
             assert sum(batch[:, 0].sum() for batch in loader) == 28
             if epoch in (9, 109):
+                wait_for_retired_workers()
                 pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
                 pages = sum(int(open(f"/proc/{pid}/statm").read().split()[1]) for pid in pids)
                 print(len(os.listdir("/proc/self/fd")), mapped_slots(), pages * os.sysconf("SC_PAGESIZE"))

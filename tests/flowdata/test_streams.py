@@ -1,3 +1,5 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,15 @@ def test_a_stream_that_asks_only_once_stays_sharded():
 def test_a_chain_of_plain_and_sharded_streams(first_shards):
     chain = Counting(6, first_shards) + Counting(6, not first_shards)
     assert sorted(firsts(DataLoader(chain, 2, num_workers=2))) == sorted([*range(6)] * 2)
+
+
+def test_a_stream_may_shard_a_chain_of_plain_ones():
+    class Shares(IterableDataset):
+        def __iter__(self):
+            info = get_worker_info()
+            return islice(Counting(5) + Counting(4), info.id, None, info.num_workers)
+
+    assert sorted(firsts(DataLoader(Shares(), 2, num_workers=2))) == sorted([*range(5), *range(4)])
 
 
 def test_a_shard_may_be_empty():

@@ -14,7 +14,7 @@ from torch.utils import data as theirs
 
 import flowdata as ours
 from flowdata.arrays import map_leaves
-from tests.flowdata.fixtures import Calls, firsts, frozen, run_python
+from tests.flowdata.fixtures import Calls, Counting, firsts, frozen, run_python
 from tests.flowdata.test_resume import check_every_step
 
 # JAX, once another test has started it, and Python 3.12 both warn at any fork.
@@ -36,6 +36,46 @@ def test_torchs_arguments_come_first_with_their_defaults(name):
     assert list(mine)[: len(torchs)] == list(torchs)
     for key in torchs.keys() - {"generator"}:
         assert (mine[key].default, mine[key].kind) == (torchs[key].default, torchs[key].kind)
+
+
+def test_torchs_sampler_with_a_generator_resumes_at_every_step():
+    def make():
+        sampler = theirs.RandomSampler(range(7), generator=torch.Generator().manual_seed(1))
+        return ours.DataLoader(range(7), 3, sampler=sampler)
+
+    check_every_step(make, make)
+
+
+def test_a_stream_with_a_torch_generator_and_a_tensor_to_shuffle_resumes_at_every_step():
+    class Stream(theirs.IterableDataset):
+        def __init__(self):
+            self.generator, self.order = torch.Generator().manual_seed(1), torch.arange(7)
+
+        def __iter__(self):
+            self.order = self.order[torch.randperm(7)]
+            return (number + torch.rand(1, generator=self.generator) for number in self.order)
+
+    check_every_step(*[lambda: ours.DataLoader(Stream(), 3)] * 2)
+
+
+@pytest.mark.parametrize("first_shards", [False, True])
+def test_torchs_chain_of_plain_and_sharded_streams(first_shards):
+    class Stream(Counting, theirs.IterableDataset):
+        pass
+
+    chain = theirs.ChainDataset([Stream(6, first_shards), Stream(6, not first_shards)])
+    assert sorted(firsts(ours.DataLoader(chain, 2, num_workers=2))) == sorted([*range(6)] * 2)
+
+
+def test_large_sums_round_alike_with_and_without_workers():
+    dataset, threads = Calls(8, lambda _: torch.rand(3, 300, 300).mean()), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        alone = frozen(ours.DataLoader(dataset, 4, seed=0))
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)
+    assert alone == frozen(ours.DataLoader(dataset, 4, seed=0, num_workers=1))
 
 
 SAMPLES = {
