@@ -10,10 +10,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"(?<!<!-- not run -->\n)```python\n(.*?)```", re.DOTALL)
+TESTED_ELSEWHERE = {"folders.md"}  # Beside the tests that can make the files it reads.
 PAGES = {
     page.relative_to(ROOT).as_posix(): examples
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (examples := EXAMPLE.findall(page.read_text(encoding="utf-8")))
+    if page.name not in TESTED_ELSEWHERE and (examples := EXAMPLE.findall(page.read_text(encoding="utf-8")))
 }
 
 
