@@ -8,6 +8,7 @@ installed, on the CPU with a thread for each core.
 import importlib.util
 import multiprocessing
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,7 @@ def torchvision(root: Path, version: int, workers: int) -> Job:
 
     # A contender's process inherits "spawn" as its default. Users get the platform's.
     multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores is sometimes best.
     if version == 1:
         v1 = torchvision.transforms
         dataset = torchvision.datasets.ImageFolder(root, augmentation(v1, v1.ToTensor()))

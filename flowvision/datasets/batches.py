@@ -17,7 +17,7 @@ from flowvision.datasets.threads import Threads
 
 Load = Callable[[str], Pixels]
 
-_SMALL = 64 * 64 * 3  # Up to this many values, an image costs less to transform than a call does.
+_SMALL = 64 * 64 * 3  # Up to this many values, an image's pixels cost less than the Python around them.
 
 
 class BatchMaker:
