@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.measure import Job, race, report
+from flowdata import draws
 
 Steps = Callable[[Any], list[Any]]
 """Makes transforms from a module, ours or torchvision's."""
@@ -154,7 +155,12 @@ def table_row(name: str) -> list[str]:
         return T.Compose([*to_floats(T), *step] if name in AFTER else [*step, *to_floats(T)])
 
     def one_by_one(transform: Any, inputs: list[Any], stack: Any) -> Job:
-        return lambda: (list if name == "ToPILImage" else stack)([transform(image) for image in inputs])
+        def job() -> object:
+            with draws.current(len(inputs)).active() as scope:  # As our loader reads samples.
+                results = [transform(inputs[scope.row]) for scope.row in range(len(inputs))]
+            return results if name == "ToPILImage" else stack(results)
+
+        return job
 
     cells = []
     for batch, side in ((images(BATCH, 32, 32), 28), (images(8, 375, 500), 224)):

@@ -6,7 +6,7 @@ from typing import IO, Any
 import numpy as np
 
 from flowvision.transforms.forms import unpack
-from flowvision.transforms.planes import Array, floats_of, is_picture, namespace, picture_of, planes_of
+from flowvision.transforms.planes import Array, floats_of, is_picture, namespace, on_host, picture_of, planes_of
 
 __all__ = ["make_grid", "save_image"]
 
@@ -56,8 +56,7 @@ def save_image(
     tensor: Any, fp: str | os.PathLike[str] | IO[bytes], format: str | None = None, **grid_options: Any
 ) -> None:
     """Write `make_grid(tensor, **grid_options)` as an image file. Floats run from 0 to 1."""
-    grid = unpack("save_image", make_grid(tensor, **grid_options))[0][0]
-    grid = grid if isinstance(grid, np.ndarray) else grid.get()
+    grid = on_host(unpack("save_image", make_grid(tensor, **grid_options))[0][0])
     if len(grid) > 4:
         raise ValueError(f"save_image: expected images of 1 to 4 channels, got {len(grid)}")
     if grid.dtype != np.uint8:

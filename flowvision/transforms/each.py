@@ -1,4 +1,8 @@
-"""One batch from images of different sizes, each loaded, transformed and written into its row by one task."""
+"""One batch from images of different sizes.
+
+A large image is loaded, transformed and written into its row by one task, while it is still in the cache. Small ones,
+on which Python would be most of the work, wait to go together with the others of their size.
+"""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -8,17 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowdata import draws
-from flowvision.transforms.base import Images, takes_batches
+from flowvision.transforms.base import Images, Transform, takes_batches
 from flowvision.transforms.containers import merged, run_in_turn
 from flowvision.transforms.pixels import ToTensor
-from flowvision.transforms.planes import interleave
+from flowvision.transforms.planes import Array, Rows, interleave, is_large, unbuffered
 
 
 def apply_to_each(
     transform: Any,
     load: Callable[[int], NDArray[np.uint8]],
     count: int,
-    map: Callable[[Callable[[int], bool], range], Iterable[bool]] = map,
+    map: Callable[[Callable[[int], None], range], Iterable[None]] = map,
 ) -> Any:
     """Return `transform(load(row))` for each of `count` rows, stacked, or NotImplemented if they differ in shape.
 
@@ -27,30 +31,49 @@ def apply_to_each(
     """
     if not takes_batches(transform):
         raise TypeError(f"apply_to_each: expected a transform for which takes_batches is true, got {transform!r}")
-    steps, columns = merged([transform]), transform.columns
-    uniform = draws.current(count).uniform(columns) if columns else np.empty((count, 0))
-    to_floats = last if isinstance(last := steps[-1], ToTensor) else None
-    if to_floats:
-        steps.pop()
-    batches: list[NDArray[Any]] = []
-    lock = threading.Lock()
+    batch = _Batch(transform, count)
+    small: dict[tuple[int, ...], dict[int, NDArray[np.uint8]]] = {}
 
-    def fill(row: int) -> bool:
-        planes = load(row).view(np.ndarray).transpose(2, 0, 1)[None]
-        result = run_in_turn(steps, Images(planes), uniform[row : row + 1]).pixels
+    def fill(row: int) -> None:
+        image = np.asarray(load(row))
+        planes = image.transpose(2, 0, 1)[None]
+        if is_large(planes):
+            batch.fill(slice(row, row + 1), planes)
+        else:
+            small.setdefault(image.shape, {})[row] = image
+
+    for _ in map(fill, range(count)):
+        pass
+    with unbuffered():
+        for images in small.values():
+            rows = sorted(images)
+            planes = np.stack([images[row] for row in rows]).transpose(0, 3, 1, 2)
+            batch.fill(slice(None) if len(rows) == count else np.array(rows), planes)
+    return NotImplemented if batch.is_ragged or batch.values is None else batch.values
+
+
+class _Batch:
+    def __init__(self, transform: Transform, count: int) -> None:
+        self._steps, columns = merged([transform]), transform.columns
+        self._uniform = draws.current(count).uniform(columns) if columns else np.empty((count, 0))
+        self._lock = threading.Lock()
+        self.values: NDArray[Any] | None = None
+        self.is_ragged = False
+
+    def fill(self, rows: slice | Rows, planes: Array) -> None:
+        """Transform the images of these rows. A final conversion to floats writes straight into the batch."""
+        last = self._steps[-1]
+        to_floats = last if isinstance(last, ToTensor) and isinstance(rows, slice) else None
+        result = run_in_turn(self._steps[:-1] if to_floats else self._steps, Images(planes), self._uniform[rows]).pixels
         if not to_floats and result.dtype == np.uint8:
             result = interleave(result)
-        with lock:  # Only a result tells the shape of the batch.
-            if not batches:
-                batches.append(np.empty((count, *result.shape[1:]), np.float32 if to_floats else result.dtype))
-        out = batches[0][row : row + 1]
-        if out.shape != result.shape:
-            return False
-        if to_floats:
-            to_floats.write(result, out)
+        with self._lock:  # Only a result tells the shape of the batch.
+            if self.values is None:
+                shape = len(self._uniform), *result.shape[1:]
+                self.values = np.empty(shape, np.float32 if to_floats else result.dtype)
+        if self.values.shape[1:] != result.shape[1:]:
+            self.is_ragged = True
+        elif to_floats:
+            to_floats.write(result, self.values[rows])
         else:
-            out[...] = result
-        return True
-
-    fitted = list(map(fill, range(count)))
-    return batches[0] if batches and all(fitted) else NotImplemented
+            self.values[rows] = result

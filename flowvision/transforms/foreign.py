@@ -10,7 +10,7 @@ import numpy as np
 from flowdata import draws
 from flowdata.arrays import library_of, map_arrays, wrapper_of
 from flowvision.transforms.forms import MAX_CHANNELS, array_of, is_array, like
-from flowvision.transforms.planes import is_picture, namespace, planes_of
+from flowvision.transforms.planes import Array, is_picture, namespace, on_host, planes_of
 
 
 def call(step: Callable[[Any], Any], value: Any) -> Any:
@@ -21,11 +21,14 @@ def call(step: Callable[[Any], Any], value: Any) -> Any:
         return _call_users(step, value)
     if not is_array(value):
         return step(map_arrays(_torch_tensor, value))
-    if value.ndim == 4 and not _is_torch_tensor(value):
+    if _is_torch_tensor(value) and not _holds_pixels(value):
+        return step(value)
+    if value.ndim == 4:
         return one_by_one(functools.partial(call, step), value)
-    if _is_pixel_array(value) and type(step).__name__ != "ToPILImage":
-        return _through_pillow(step, value)
-    return step(value if _is_pixel_array(value) else _torch_tensor(value))
+    if not _holds_pixels(value):
+        return step(_torch_tensor(value))
+    array = array_of("Compose", value)
+    return step(on_host(array)) if type(step).__name__ == "ToPILImage" else _through_pillow(step, array, value)
 
 
 def _is_torch_code(step: object) -> bool:
@@ -69,10 +72,13 @@ def _is_torch_tensor(value: Any) -> bool:
     return (library := library_of(value)) is not None and library.__name__ == "torch"
 
 
-def _is_pixel_array(value: Any) -> bool:
-    if not (isinstance(value, np.ndarray) and value.dtype == np.uint8):
+def _holds_pixels(value: Any) -> bool:
+    """Say whether these are bytes with their channels last, which torchvision would misread as a tensor."""
+    if not str(value.dtype).endswith("uint8") or value.ndim < 2:
         return False
-    return value.ndim == 2 or (value.ndim == 3 and value.shape[2] <= MAX_CHANNELS)
+    if _is_torch_tensor(value):
+        return bool(value.ndim > 2 and value.shape[-1] <= MAX_CHANNELS < value.shape[-3])
+    return bool(value.ndim == 2 or value.shape[-1] <= MAX_CHANNELS)
 
 
 def _torch_tensor(value: Any) -> Any:
@@ -83,11 +89,12 @@ def _torch_tensor(value: Any) -> Any:
     return sys.modules["torch"].from_dlpack(array.copy())
 
 
-def _through_pillow(step: Callable[[Any], Any], image: Any) -> Any:
+def _through_pillow(step: Callable[[Any], Any], image: Array, original: Any) -> Any:
     from PIL import Image
 
-    result = step(Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image))
+    result = step(Image.fromarray(on_host(image[..., 0] if image.shape[2:] == (1,) else image)))
     if not is_picture(result):
         return result
     pixels = planes_of(result)[0].transpose(1, 2, 0).copy()
-    return pixels[..., 0] if image.ndim == 2 and pixels.shape[2] == 1 else pixels
+    flat = image.ndim == 2 and pixels.shape[2] == 1
+    return like(namespace(image).asarray(pixels[..., 0] if flat else pixels), original)

@@ -16,7 +16,7 @@ from flowvision.transforms.arguments import (
     numbers_of,
     pair_of,
 )
-from flowvision.transforms.forms import array_of, unpack
+from flowvision.transforms.forms import array_of, is_array, unpack
 from flowvision.transforms.planes import (
     Array,
     Pixels,
@@ -240,7 +240,7 @@ def erase(img: Any, i: int, j: int, h: int, w: int, v: Any, inplace: bool = Fals
 
     def paint(planes: Array) -> Array:
         out = planes.copy()
-        out[..., i : i + h, j : j + w] = namespace(out).asarray(array_of("erase", v) if hasattr(v, "device") else v)
+        out[..., i : i + h, j : j + w] = namespace(out).asarray(array_of("erase", v) if is_array(v) else v)
         return out
 
     return _change("erase", img, lambda images: through_planes(images, paint) if is_picture(images) else paint(images))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flowvision.transforms.base import Transform
-from flowvision.transforms.planes import Array, Picture, Pixels, namespace, picture_of, planes_of
+from flowvision.transforms.planes import Array, Picture, Pixels, namespace, on_host, picture_of, planes_of
 
 __all__ = ["Normalize", "ToPILImage", "ToTensor"]
 
@@ -76,10 +76,13 @@ class ToNormalized(ToTensor):
     """What Compose makes of ToTensor and then Normalize: the same arithmetic, in one trip through memory."""
 
     def __init__(self, normalize: Normalize) -> None:
-        self.normalize = normalize
+        self._normalize = normalize
+        self._statistics: dict[int, tuple[Array, Array]] = {}  # By channels. This object lives for one batch.
 
     def write(self, planes: Array, out: Array) -> None:
-        self._write(planes, out, self.normalize.statistics_for(out))
+        if (channels := out.shape[1]) not in self._statistics:
+            self._statistics[channels] = self._normalize.statistics_for(out)
+        self._write(planes, out, self._statistics[channels])
 
 
 class ToPILImage(Transform):
@@ -101,7 +104,7 @@ class ToPILImage(Transform):
         mode = self.mode or _MODES[channels][0]
         if mode not in _MODES[channels]:
             raise ValueError(f"ToPILImage: {channels} channels make one of the modes {_MODES[channels]}, not {mode!r}")
-        image = pixels[0] if isinstance(pixels, np.ndarray) else pixels[0].get()
+        image = on_host(pixels[0])
         if mode == "F":
             image = image.astype(np.float32)
         elif image.dtype != np.uint8:

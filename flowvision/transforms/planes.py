@@ -32,6 +32,11 @@ def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["cupy"]
 
 
+def on_host(array: Array) -> NDArray[Any]:
+    values: NDArray[Any] = array if isinstance(array, np.ndarray) else array.get()
+    return values
+
+
 def shape_of(pixels: Pixels) -> tuple[int, int, int, int]:
     """Return (count, channels, height, width)."""
     if is_picture(pixels):
@@ -74,7 +79,9 @@ def picture_of(image: NDArray[Any], mode: str) -> Picture:
         return Image.fromarray(image[0])
     if len(image) > 1 and is_large(image[None]) and not is_interleaved(image[None]):
         return Image.merge(mode, [Image.frombuffer("L", size, band.tobytes(), "raw", "L", 0, 1) for band in image])
-    return Image.frombytes(mode, size, interleave(image[None]))
+    picture = Image.new(mode, size, None)  # `Image.frombytes` would clear it first.
+    picture.frombytes(interleave(image[None]))
+    return picture
 
 
 def through_planes(picture: Picture, change: Callable[[Array], Array]) -> Picture:

@@ -4,6 +4,7 @@ Bytes follow Pillow's rules, and floats follow torch's. On the host the work goe
 image at a time and without the GIL. Anything else is two products with matrices of weights.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -149,10 +150,11 @@ def resize(
     return _resize_by_products(pixels, np.array(areas), size, mode, antialias)
 
 
-def _native_resizer(mode: Mode) -> tuple[Any, Any]:
-    import cykooz_resizer as native
+@functools.cache
+def _native_options(mode: Mode) -> Any:
+    from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions
 
-    return native.Resizer(), native.ResizeOptions(native.ResizeAlg.convolution(native.FilterType[_NATIVE[mode]]))
+    return ResizeOptions(ResizeAlg.convolution(FilterType[_NATIVE[mode]]))
 
 
 def _stages(height: int, width: int, size: tuple[int, int], mode: Mode) -> list[tuple[int, int]]:
@@ -169,9 +171,10 @@ def _stages(height: int, width: int, size: tuple[int, int], mode: Mode) -> list[
 def _resize_picture(picture: Picture, size: tuple[int, int], mode: Mode) -> Picture:
     if mode not in _NATIVE or picture.mode not in ("L", "RGB"):
         return picture.resize(size[::-1], PILLOW_FILTERS[mode])
+    from cykooz_resizer import Resizer
     from PIL import Image
 
-    resizer, options = _native_resizer(mode)
+    resizer, options = Resizer(), _native_options(mode)
     for stage in _stages(picture.height, picture.width, size, mode):
         source, picture = picture, Image.new(picture.mode, stage, None)
         resizer.resize_pil(source, picture, options)
@@ -180,9 +183,9 @@ def _resize_picture(picture: Picture, size: tuple[int, int], mode: Mode) -> Pict
 
 
 def _resize_natively(planes: NDArray[Any], areas: list[Box], size: tuple[int, int], mode: Mode) -> Array:
-    from cykooz_resizer import ImageData, PixelType
+    from cykooz_resizer import ImageData, PixelType, Resizer
 
-    (resizer, options), (count, channels) = _native_resizer(mode), planes.shape[:2]
+    resizer, options, (count, channels) = Resizer(), _native_options(mode), planes.shape[:2]
     in_colour = planes.dtype == np.uint8 and channels == 3  # Then an image is one picture, else one for each channel.
     kind = PixelType.U8x3 if in_colour else PixelType.U8 if planes.dtype == np.uint8 else PixelType.F32
     results = []

@@ -140,7 +140,7 @@ def test_a_mode_is_handled_or_refused_by_name(row, mode):
 
 
 def test_a_pool_builds_one_batch_from_images_of_any_size():
-    images = [noise(20 + row, 50 - row, 3) for row in range(24)]
+    images = [noise(90 + row % 6 * 9, 100, 3, seed=row) for row in range(24)]
     steps = [T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize((0.1, 0.2, 0.3), 0.7)]
     with ThreadPoolExecutor(3) as pool:
         for transform in (T.Compose(steps), T.Compose(steps[:2]), T.Compose([*steps, T.RandomErasing()])):

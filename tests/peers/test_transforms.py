@@ -270,6 +270,21 @@ def test_their_transforms_draw_for_each_image_of_a_batch_and_mix_whole_batches()
     assert labels.shape == (20, 20)
 
 
+@pytest.mark.parametrize("wrap", [flow.as_tensor, torch.from_numpy])
+def test_a_tensor_of_pixels_reaches_their_transforms_as_images(wrap):
+    batch = noise(2, 8, 9, 3)
+    flipped = T.Compose([V.RandomHorizontalFlip(1)])(wrap(batch))
+    assert type(flipped) is type(wrap(batch))
+    close(flipped, batch[:, :, ::-1])
+
+
+def test_erasing_by_drawn_parameters():
+    tensor = torch.rand(3, 20, 20)
+    for value in (None, [0.5], [1, 2, 3]):
+        drawn = T.RandomErasing.get_params(tensor, (0.1, 0.2), (0.5, 2), value)
+        close(F.erase(tensor, *drawn), VF.erase(tensor, *drawn))
+
+
 def test_a_users_function_of_tensors_gets_one():
     steps = [T.ToTensor(), T.Lambda(lambda x: x.repeat(3, 1, 1)), lambda x: x + torch.ones_like(x), T.Normalize(1, 1)]
     close(T.Compose(steps)(picture(noise(6, 7, 1))), floats(noise(6, 7, 1)).repeat(3, 0), 1e-6)
