@@ -121,14 +121,6 @@ def test_a_batch_transform_gets_images_and_labels():
     )
 
 
-def test_a_tensor_stays_on_its_device(device):
-    if device.type == "cuda" and flow.zeros(1).to(device).__dlpack_device__()[0] != 1:
-        pytest.skip("CuPy cannot compute on an emulated device")
-    result = F.hflip(flow.as_tensor(floats(noise(2, 5, 6, 3))).to(device))
-    assert result.device == device
-    np.testing.assert_array_equal(result.cpu().numpy(), floats(noise(2, 5, 6, 3))[..., ::-1])
-
-
 def test_bytes_floats_and_pil_images_make_one_grid(tmp_path):
     batch = noise(3, 5, 6, 3)
     wanted = np.zeros((13, 15, 3), np.uint8)

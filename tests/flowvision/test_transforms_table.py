@@ -187,3 +187,13 @@ def test_a_device_mixes_and_makes_grids(cupy):
             for ours, wanted in zip(got, mix(images, labels), strict=True):
                 same(ours.get(), wanted)
     same(utils.make_grid(cupy.asarray(images), normalize=True).get(), utils.make_grid(images, normalize=True))
+
+
+def test_a_tensor_on_a_gpu_goes_through_cupy_and_stays_there(gpu, cupy, monkeypatch):
+    # The two stand-ins share no memory, so a copy takes the place of DLPack.
+    monkeypatch.setattr(cupy, "from_dlpack", lambda tensor: cupy.asarray(tensor.cpu().numpy()))
+    monkeypatch.setattr(flow, "from_dlpack", lambda array: flow.as_tensor(array.get()).to("cuda"))
+    images = floats(noise(2, 5, 6, 3))
+    result = T.RandomHorizontalFlip(1)(flow.as_tensor(images).to("cuda"))
+    assert result.device.type == "cuda"
+    same(result.cpu().numpy(), images[..., ::-1])
