@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from flowcore.dtypes import DType, Shape
@@ -30,6 +30,7 @@ class Layout:
     def dense(shape: Shape) -> Layout:
         return Layout(shape, row_major(shape))
 
+    @lru_cache(16384)  # noqa: B019  A layout is a small value.
     def offset(self, at: Position) -> Index:
         parts = list(zip(at, self.strides, strict=True))
         if (dim := self.lane_dim) is not None:
@@ -163,7 +164,7 @@ class Kernel:
         new: dict[Scalar, Scalar] = {}
         for scalar in [*self.step, *self.body]:
             arguments = tuple(new[argument] for argument in scalar.arguments)
-            rebuilt = replace(scalar, arguments=arguments) if arguments else scalar
+            rebuilt = Scalar(scalar.instruction, scalar.dtype, arguments, scalar.detail) if arguments else scalar
             new[scalar] = rebuilt if arguments and scalar.detail is None else change(rebuilt)
         fold = self.fold and replace(self.fold, step=new[self.fold.step])
         return replace(self, stores=tuple((element, new[value]) for element, value in self.stores), fold=fold)
@@ -175,12 +176,18 @@ class Kernel:
         stores = tuple((element.substitute(values), value) for element, value in kernel.stores)
         return replace(kernel, stores=stores, fold=fold)
 
+    def given_total(self, value: Scalar) -> Kernel:
+        """The kernel with `value` in place of its fold."""
+        return replace(self, fold=None).map_leaves(lambda leaf: value if leaf.instruction == "total" else leaf)
+
     def __repr__(self) -> str:
         def loops(axes: tuple[Axis, ...]) -> str:
             return ", ".join(f"{axis} < {axis.size}" for axis in axes)
 
         def show(element: Element) -> str:
-            return f"b{self.buffers.index(element.buffer)}{list(element.at)}"
+            return f"b{self.buffers.index(element.buffer)}{list(element.at)}" + "".join(
+                f" if {g}" for g in element.bounds
+            )
 
         def listing(scalars: list[Scalar], indent: str) -> list[str]:
             lines = []
@@ -188,7 +195,9 @@ class Kernel:
                 names[scalar] = f"v{next(numbers)}"
                 detail = show(scalar.detail) if isinstance(scalar.detail, Element) else scalar.detail
                 operands = [names[a] for a in scalar.arguments] + [str(detail)] * (detail is not None)
-                lines.append(f"{indent}{names[scalar]} = {scalar.instruction} {', '.join(operands)}".rstrip())
+                lines.append(
+                    f"{indent}{names[scalar]} = {scalar.instruction} {scalar.dtype} {', '.join(operands)}".rstrip()
+                )
             return lines
 
         names: dict[Scalar, str] = {}

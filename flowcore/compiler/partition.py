@@ -1,9 +1,9 @@
 """Groups a program's ops into clusters, each of which becomes one kernel.
 
 Walking back from the results, an op joins the cluster that reads it unless it would then be computed
-twice. (A cast to a wider type may be: that is cheaper than storing it.) Walking forward, a cluster with no
-long fold joins the last cluster that it reads from, if it reads that one element for element. Clusters only
-ever move to a place after all their inputs, so there is no cycle.
+twice. (Padding, or a cast to a wider type, may be: that is cheaper than storing it.) Walking forward, a
+cluster with no long fold joins the last cluster that it reads from, if it reads that one element for element.
+Clusters only ever move to a place after all their inputs, so there is no cycle.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from flowcore.dtypes import Shape
 from flowcore.ir import Node, Program
-from flowcore.ops import pointwise
+from flowcore.ops import pointwise, views
 from flowcore.ops.record import Access, Family
 from flowcore.symbolic.index import Index, Position, make_axes, picked_axis, position
 
@@ -72,7 +72,7 @@ def terms(node: Node, at: Position) -> list[Access]:
 
 
 def partition(program: Program) -> list[Cluster]:
-    """Return the clusters of a simplified program in running order. Those that write state come last."""
+    """Return the clusters of a simplified program in running order. Those that write state follow all who read it."""
     return _Partition(program).clusters()
 
 
@@ -93,7 +93,30 @@ class _Partition:
         for cluster in clusters:
             if cluster not in self.targets:
                 cluster.outputs = [node for node in cluster.outputs if node in needed]
-        return clusters
+        return self._update_early(clusters)
+
+    def _update_early(self, clusters: list[Cluster]) -> list[Cluster]:
+        """Run each write, and the maps that serve only writes, as soon as may be.
+
+        A gradient is then used while it is in the cache, and its memory is free for the next.
+        """
+        early, needed_late = set(self.targets), set(self.results)
+        for cluster in reversed(clusters):
+            if needed_late.isdisjoint(cluster.outputs) and not needs_loop(cluster.outputs[0]):
+                early.add(cluster)
+            elif cluster not in early:
+                needed_late.update(cluster.inputs)
+        made: dict[Node, int] = defaultdict(int)
+        read: dict[Node, int] = defaultdict(int)
+        turns = {}
+        for turn, cluster in enumerate(clusters):
+            if cluster in early:
+                waits = [made[node] for node in cluster.inputs] + [read[n] for n in self.targets.get(cluster, ())]
+                turn = max(waits, default=0)
+            turns[cluster] = turn
+            made |= dict.fromkeys(cluster.outputs, turn)
+            read |= {node: max(read[node], turn) for node in cluster.inputs}
+        return sorted(clusters, key=turns.__getitem__)
 
     def _open_writes(self) -> None:
         """Neighbouring writes of one shape, such as a weight and its momentum, share a cluster."""
@@ -136,7 +159,7 @@ class _Partition:
         once = all(reader is cluster for reader, _ in reads) and len(reads) * self.iterations[cluster] < 2 * node.size
         widens = node.op is pointwise.cast and node.inputs[0].dtype.itemsize < node.dtype.itemsize
         return (
-            (once or widens)
+            (once or widens or node.op is views.pad)
             and not needs_loop(node)
             and node.op is not pointwise.stored
             and all(

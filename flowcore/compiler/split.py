@@ -1,5 +1,6 @@
-"""Cuts a long fold with few results into parts, which run in parallel and round less than one long sum."""
+"""Cuts one kernel into several that run better."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, total
@@ -7,7 +8,10 @@ from flowcore.symbolic.index import Axis, Guard, Index, position
 
 
 def split_fold(kernel: Kernel, chunk: int) -> tuple[Kernel, Kernel]:
-    """Return a kernel that folds each `chunk` steps of the outermost axis, and one that merges its totals."""
+    """Return a kernel that folds each `chunk` steps of the outermost axis, and one that merges its totals.
+
+    The parts of a long fold with few results run in parallel, and round less than one long sum.
+    """
     assert kernel.fold is not None
     outer, *inner = kernel.fold.axes
     part, within = Axis("part", -(-outer.size // chunk)), Axis(outer.name, chunk)
@@ -24,3 +28,39 @@ def split_fold(kernel: Kernel, chunk: int) -> tuple[Kernel, Kernel]:
     each = Axis("r0", part.size)
     merged = fold.merge(total(dtype), Element(totals, position((each, *kernel.axes))).load())
     return first, replace(kernel, fold=Fold((each,), (), fold.start, merged, fold.merge))
+
+
+def split_strides(kernel: Kernel) -> list[Kernel] | None:
+    """Of a strided convolution's taps, only every n-th reaches an element of the input's gradient.
+
+    Return a kernel for each residue of n, with only its own taps, or None if the kernel is not of that kind.
+    """
+    fold = kernel.fold
+    guard = next((guard for guard in fold.guards if guard.size == 1 and guard.value.divisions), None) if fold else None
+    if not (fold and guard and kernel.is_contraction):
+        return None
+    outer, inner = ([axis for axis in axes if axis in guard.value.axes] for axes in (kernel.axes, fold.axes))
+    if len(outer) != 1 or len(inner) > 1:
+        return None
+    (axis,), (tap,), stride, parts = outer, inner or [Axis("tap", 1)], guard.value.divisions[0].by, []
+    for residue in range(min(stride, axis.size)):
+        values = _every(axis, range(residue, axis.size, stride))
+        taps = [n for n in range(tap.size) if guard.substitute({**values, tap: Index.of(n)}).always]
+        values |= _every(tap, taps or [0])
+        part = kernel.substitute(values)
+        assert part.fold is not None
+        guards = tuple(guard for guard in part.fold.guards if not guard.always)
+        fold_part = replace(part.fold, axes=_renamed(fold.axes, values), guards=guards)
+        part = replace(part, name=f"{kernel.name}_{residue}", axes=_renamed(kernel.axes, values), fold=fold_part)
+        parts.append(part if taps else part.given_total(fold.start))
+    # The first to write the result chooses its layout, so it should be one with work to do.
+    return sorted(parts, key=lambda part: -part.fold.length if part.fold else 0)
+
+
+def _every(axis: Axis, steps: Sequence[int]) -> dict[Axis, Index]:
+    """`axis` in terms of a shorter one that has only `steps`, which are evenly spaced."""
+    return {axis: Index.of(Axis(axis.name, len(steps))) * (steps[1] - steps[0] if steps[1:] else 0) + steps[0]}
+
+
+def _renamed(axes: Sequence[Axis], values: Mapping[Axis, Index]) -> tuple[Axis, ...]:
+    return tuple(new for axis in axes for new in (values[axis].axes if axis in values else [axis]))

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
+
+_remembered = lru_cache(16384)
+"""The points of a tile, and the layers of a network, ask the same questions again and again."""
 
 PICKED = "picked"
 """The name of an axis that no loop runs over: its value is read from a tensor of indices."""
@@ -28,8 +30,7 @@ class Axis(NamedTuple):
         return self.name
 
 
-@dataclass(frozen=True)
-class Division:
+class Division(NamedTuple):
     """The quotient or remainder of a non-negative index, so that truncating division computes it."""
 
     of: Index
@@ -49,24 +50,26 @@ class Index:
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
         self.terms = {atom: factor for atom, factor in terms.items() if factor}
         self.constant = self.low = self.high = constant
+        self.axes: frozenset[Axis] = frozenset()
+        self.divisions: tuple[Division, ...] = ()
         for atom, factor in self.terms.items():
-            low, high = _range(atom)
+            if isinstance(atom, Axis):
+                low, high = 0, atom.size - 1
+                self.axes |= {atom}
+            else:
+                low, high = (0, atom.by - 1) if atom.remainder else (atom.of.low // atom.by, atom.of.high // atom.by)
+                self.axes |= atom.of.axes
+                self.divisions += (atom, *atom.of.divisions)
             self.low += factor * (low if factor > 0 else high)
             self.high += factor * (high if factor > 0 else low)
+        self._hash = hash((frozenset(self.terms.items()), constant))
 
     @staticmethod
+    @_remembered
     def of(value: Index | Axis | int) -> Index:
         if isinstance(value, Axis):
             return Index({value: 1} if value.size > 1 else {})
         return value if isinstance(value, Index) else Index({}, value)
-
-    @cached_property
-    def axes(self) -> frozenset[Axis]:
-        return frozenset().union(*([a] if isinstance(a, Axis) else a.of.axes for a in self.terms))
-
-    @cached_property
-    def divisions(self) -> tuple[Division, ...]:
-        return tuple(d for a in self.terms if isinstance(a, Division) for d in (a, *a.of.divisions))
 
     def stride(self, axis: Axis) -> int | None:
         """How much the value grows with each step of `axis`, or None if that varies."""
@@ -75,9 +78,12 @@ class Index:
         return self.terms.get(axis, 0)
 
     def substitute(self, values: Mapping[Axis, Index]) -> Index:
-        if self.axes.isdisjoint(values):
-            return self
-        parts = []
+        used = tuple([(axis, values[axis]) for axis in self.axes if axis in values])
+        return self._substitute(used) if used else self
+
+    @_remembered
+    def _substitute(self, used: tuple[tuple[Axis, Index], ...]) -> Index:
+        values, parts = dict(used), []
         for atom, factor in self.terms.items():
             if isinstance(atom, Axis):
                 parts.append((values[atom] if atom in values else Index.of(atom), factor))
@@ -101,6 +107,7 @@ class Index:
     def __mod__(self, by: int) -> Index:
         return self._divide(by)[1]
 
+    @_remembered
     def _divide(self, by: int) -> tuple[Index, Index]:
         whole, rest = self._split(by)
         if rest.high < by:
@@ -136,7 +143,7 @@ class Index:
         return self._text
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and (self.constant, self.terms) == (other.constant, other.terms)
@@ -220,9 +227,3 @@ def _weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Inde
         for atom, factor in index.terms.items():
             terms[atom] = terms.get(atom, 0) + factor * weight
     return Index(terms, constant)
-
-
-def _range(atom: Atom) -> tuple[int, int]:
-    if isinstance(atom, Axis):
-        return 0, atom.size - 1
-    return (0, atom.by - 1) if atom.remainder else (atom.of.low // atom.by, atom.of.high // atom.by)

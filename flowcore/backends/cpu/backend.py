@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,13 @@ class CpuBackend:
         self.target = target
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
-        return [loops.emit(*pair, layouts) for pair in schedule(kernels, layouts, self.target)]
+        codes, known = [], dict[object, Code]()
+        for kernel, chosen in schedule(kernels, layouts, self.target):
+            # Layers that repeat have the same code.
+            key = repr(replace(kernel, name="")), repr(chosen), *[(layouts[b], b.dtype) for b in kernel.buffers]
+            known[key] = known.get(key) or loops.emit(kernel, chosen, layouts)
+            codes.append(known[key]._replace(kernel=kernel))
+        return codes
 
     def load(self, plan: Plan) -> Launch:
         return _LoadedPlan(plan, self.target)

@@ -1,4 +1,4 @@
-"""Chooses a kernel's vector axis and register tile, from an estimate of its cycles.
+"""Chooses a kernel's loops and register tile, from an estimate of its cycles.
 
 The estimate depends on shapes and the target alone, never on timing, so results repeat bit for bit.
 """
@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import ChainMap
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from flowcore.backends.cpu.addresses import merge, offset_of
 from flowcore.backends.cpu.instructions import LIBM
 from flowcore.backends.cpu.target import Target
-from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
-from flowcore.dtypes import Shape, float32, is_float, widened
-from flowcore.symbolic.index import Axis, Index, Position, row_major
+from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, loads
+from flowcore.symbolic.index import Axis, Index
 from flowcore.symbolic.scalar import Scalar
 
 PER_CYCLE = 2
@@ -26,10 +25,49 @@ LATENCY = 4
 """Cycles before an accumulator can be used again."""
 VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
 """Cycles that a load of new data costs in the caches, on average, beyond its turn in the core."""
+JUMP = 8
+"""The operations that an access is worth if it does not follow on from the one before."""
 MAX_TILE_INSTRUCTIONS = 600
 LANE = "lane"
 
 Tile = dict[Axis, int]
+
+
+class Outline(NamedTuple):
+    """All that an estimate needs of a kernel. Layers that repeat have the same one."""
+
+    axes: tuple[Axis, ...]
+    fold: tuple[Axis, ...] | None
+    serial: Axis | None
+    is_contraction: bool
+    operands: tuple[Index, ...]
+    """The offsets that the fold reads."""
+    ends: tuple[Index, ...]
+    """The offsets that are read after it, and then those that are written."""
+    conditions: tuple[Index, ...]
+    step: int
+    body: int
+
+    @staticmethod
+    def of(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Outline:
+        def offsets(elements: Sequence[Element]) -> tuple[Index, ...]:
+            return tuple([offset_of(element, layouts) for element in elements])
+
+        fold, scalars = kernel.fold, [*kernel.step, *kernel.body]
+        guards = [guard for element in kernel.elements for guard in element.bounds] + list(fold.guards if fold else ())
+        guards += [scalar.detail for scalar in scalars if scalar.instruction == "inside"]
+        counted = [scalar.detail for scalar in scalars if scalar.instruction == "index"]
+        return Outline(
+            kernel.axes,
+            fold.axes if fold else None,
+            kernel.serial,
+            kernel.is_contraction,
+            offsets(loads(kernel.step)),
+            offsets([*loads(kernel.body), *[element for element, _ in kernel.stores]]),
+            tuple(dict.fromkeys([*[guard.value for guard in guards], *counted])),
+            _operations(kernel.step),
+            _operations(kernel.body),
+        )
 
 
 @dataclass(frozen=True)
@@ -37,12 +75,15 @@ class Schedule:
     """`lanes` neighbours along `lane_axis` share a vector. One pass through the innermost loop computes
     `tile[axis]` vectors along each tiled axis."""
 
+    merged: Mapping[Axis, Index]
+    """The kernel's axes in terms of these."""
+    axes: tuple[Axis, ...]
+    """From the outermost loop in."""
+    fold: tuple[Axis, ...]
     lane_axis: Axis | None
     lanes: int
-    tile: Tile = field(default_factory=dict)
-    cycles: float = 0
-    repacks: Layouts = field(default_factory=dict)
-    """The layouts into which operands are first copied."""
+    tile: Tile
+    cycles: float
 
     def width(self, axis: Axis) -> int:
         return self.lanes if axis == self.lane_axis else 1
@@ -53,104 +94,113 @@ class Schedule:
     def passes(self, axis: Axis) -> int:
         return -(-self.vectors(axis) // self.tile.get(axis, 1))
 
-    def layout_for(self, element: Element) -> Layout:
-        """The layout in which this schedule reads or writes `element` a vector at a time, if there is one."""
-        if self.lane_axis is None or Index.of(self.lane_axis) not in element.at:
-            return Layout.dense(element.buffer.shape)
-        return blocked(element.buffer.shape, element.at.index(Index.of(self.lane_axis)), self.lanes)
 
-
-def options(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) -> list[Schedule]:
-    """The best schedule for each choice of vector axis. A buffer with no layout is taken to get the best."""
-    axes = [*kernel.axes[::-1], *(kernel.fold.axes[::-1] if kernel.fold else ())]
-    if kernel.is_contraction:
-        # Not an axis that a window slides along: whatever came next would find its result hard to read.
-        indices = [index for element in loads(kernel.step) for index in element.at]
-        sliding = {axis for index in indices if len(index.axes) > 1 for axis in index.terms}
-        axes = [axis for axis in axes if Index.of(axis) in indices and axis not in sliding]
-    values = [*kernel.step, *[value for _, value in kernel.stores]]
-    floats = [widened(value.dtype) for value in values if is_float(value.dtype)] or [float32]
-    lanes = target.vector_bytes // min(dtype.itemsize for dtype in floats)
-    schedules = [*[Schedule(axis, lanes) for axis in axes if axis != kernel.serial], Schedule(None, 1)]
-    return [_Estimate(kernel, schedule, layouts).best(target) for schedule in schedules]
+@lru_cache(4096)
+def best_schedule(outline: Outline, lane_axis: Axis | None, lanes: int, target: Target) -> Schedule:
+    return _Estimate(outline, lane_axis, lanes).best(target)
 
 
 class _Access(NamedTuple):
-    """How a schedule reaches an element. If its lanes are scattered, `row` may be an axis that is contiguous."""
+    """How a schedule reaches an offset. If its lanes are scattered, `row` may be an axis that is contiguous."""
 
-    element: Element
+    offset: Index
     scattered: bool
     row: Axis | None
 
 
 class _Estimate:
-    def __init__(self, kernel: Kernel, schedule: Schedule, layouts: Mapping[Buffer, Layout]) -> None:
-        self.kernel, self.schedule = kernel, schedule
-        self.repacks: Layouts = {}
-        for element in loads(kernel.step) if kernel.is_contraction else ():
-            if self._access(element, layouts).scattered and not self._access(element, {}).scattered:
-                self.repacks[element.buffer] = schedule.layout_for(element)
-        layouts = ChainMap(self.repacks, layouts)  # type: ignore[arg-type]
-        self.operands = [self._access(element, layouts) for element in loads(kernel.step)]
-        self.ends = [self._access(e, layouts) for e in [*loads(kernel.body), *[e for e, _ in kernel.stores]]]
-        self.results = math.prod(map(schedule.vectors, kernel.axes))
-        self.step, self.body = _operations(kernel.step), _operations(kernel.body)
-        self.innermost = set(kernel.fold.axes[-1:] if kernel.fold else ())
+    def __init__(self, outline: Outline, lane_axis: Axis | None, lanes: int) -> None:
+        indices, merged = [*outline.operands, *outline.ends, *outline.conditions], dict[Axis, Axis | None]()
+        for axes in (outline.axes, outline.fold or ()):
+            merged |= merge([axis for axis in axes if axis != outline.serial], indices, lane_axis)
+        self.merged = {old: Index.of(new or 0) for old, new in merged.items() if new != old}
+        self.axes, self.fold = [
+            tuple(filter(None, [merged.get(axis, axis) for axis in axes]))
+            for axes in (outline.axes, outline.fold or ())
+        ]
+        self.outline, self.lane_axis, self.lanes = outline, lane_axis and merged[lane_axis], lanes
+        self.operands, self.ends = [
+            [access_of(offset.substitute(self.merged), self.lane_axis, lanes) for offset in offsets]
+            for offsets in (outline.operands, outline.ends)
+        ]
+        self.vectors = {a: -(-a.size // lanes) if a == self.lane_axis else a.size for a in (*self.axes, *self.fold)}
+        self.results = math.prod(self.vectors[axis] for axis in self.axes)
+        self.streams = [access for access in self.ends if access.offset.axes >= set(self.axes)]
 
     def best(self, target: Target) -> Schedule:
-        tiles = self._fold_tiles(target) if self.kernel.fold else self._map_tiles()
-        cycles, tile = min(((self._ends(tile) + self._fold(tile), tile) for tile in tiles), key=lambda pair: pair[0])
-        cycles += sum(buffer.size for buffer in self.repacks) / PER_CYCLE
-        return replace(self.schedule, tile=tile, cycles=cycles, repacks=self.repacks)
+        if self.outline.fold is None:
+            orders = dict.fromkeys([self._order(stream.offset) for stream in self.streams[::-1]] or [self.axes])
+            choices = [(order, tile) for order in orders for tile in self._map_tiles(order)]
+            costs = [self._ends(tile) + self._jumps(order, tile) for order, tile in choices]
+        else:
+            order = self._fold_order()
+            choices = [(order, tile) for tile in self._fold_tiles(target)]
+            costs = [self._ends(tile) + self._fold(tile) for _, tile in choices]
+        order, tile = choices[costs.index(min(costs))]
+        return Schedule(self.merged, order, self.fold, self.lane_axis, self.lanes, tile, min(costs))
 
-    def _access(self, element: Element, layouts: Mapping[Buffer, Layout]) -> _Access:
-        axis = self.schedule.lane_axis
-        if axis is None or axis not in element.axes:
-            return _Access(element, False, None)
-        layout = layouts.get(element.buffer) or self.schedule.layout_for(element)
-        return _Access(element, *_scatter(element.at, layout, axis, self.schedule.lanes))
+    def _distance(self, offset: Index, axis: Axis) -> float:
+        """How far one pass along `axis` moves `offset`, on average."""
+        return _span(offset, axis) / max(1, self.vectors[axis] - 1) if axis in offset.axes else math.inf
+
+    def _order(self, offset: Index) -> tuple[Axis, ...]:
+        return tuple(sorted(self.axes, key=lambda axis: -self._distance(offset, axis)))
+
+    def _fold_order(self) -> tuple[Axis, ...]:
+        """A product keeps a panel of its vector operand in the first cache, while the other streams past."""
+        if not self.outline.is_contraction:
+            return self._order(max([*self.operands, *self.ends], key=lambda a: len(a.offset.axes)).offset)
+        order = self._order(self.ends[-1].offset)
+        if others := streamed(self.axes, [access.offset for access in self.operands], self.lane_axis):
+            return tuple(sorted(order, key=lambda axis: 2 if axis in others else axis == self.lane_axis))
+        return order
+
+    def _fastest(self, access: _Access) -> Axis | None:
+        moving = [axis for axis in self.axes if self.vectors[axis] > 1]
+        nearest = min(moving, key=lambda axis: self._distance(access.offset, axis), default=None)
+        return access.row if access.row in moving else nearest
+
+    def _jumps(self, order: Sequence[Axis], tile: Tile) -> float:
+        innermost = next((axis for axis in order[::-1] if self.vectors[axis] > tile.get(axis, 1)), None)
+        fastest = [axis for axis in map(self._fastest, self.streams) if axis and axis != innermost]
+        return self.results * sum(JUMP / tile.get(axis, 1) for axis in fastest) / PER_CYCLE
 
     def _ends(self, tile: Tile) -> float:
         """Cycles outside the fold. Scattered lanes come one by one, or a row of the tile at a time."""
-        lanes, operations = self.schedule.lanes, float(self.body)
+        lanes, operations = self.lanes, float(self.outline.body)
         for _, scattered, row in self.ends:
             operations += 1 if not scattered else 3 + lanes / tile[row] if row in tile else 2 * lanes
-        if self.kernel.fold and self.schedule.lane_axis in self.kernel.fold.axes:
+        if self.lane_axis in self.fold:
             operations += 4 * math.log2(lanes)
         return self.results * operations / PER_CYCLE
 
     def _fold(self, tile: Tile) -> float:
-        if self.kernel.fold is None:
-            return 0
-        vectors, cycles = self.schedule.vectors, 0.0
+        vectors, cycles = self.vectors.__getitem__, 0.0
         for pieces in itertools.product(*[_pieces(vectors(axis), size) for axis, size in tile.items()]):
             sizes = dict(zip(tile, (size for size, _ in pieces), strict=True))
             cycles += self._pass(sizes) * math.prod(repeats for _, repeats in pieces)
-        return cycles * self.results / math.prod(map(vectors, tile)) * math.prod(map(vectors, self.kernel.fold.axes))
+        return cycles * self.results / math.prod(map(vectors, tile)) * math.prod(map(vectors, self.fold))
 
     def _pass(self, tile: Tile) -> float:
         """Cycles of one step of the fold, for a whole tile."""
         reads = traffic = 0.0
-        for element, scattered, _ in self.operands:
-            count = math.prod(size for axis, size in tile.items() if axis in element.axes)
-            reads += count * (2 * self.schedule.lanes if scattered else 1)
+        for offset, scattered, _ in self.operands:
+            own = [axis for axis in tile if axis in offset.axes]
+            count = math.prod([tile[axis] for axis in own])
+            reads += count * (2 * self.lanes if scattered else 1)
             # Along a sliding window, the tile reads much of what it read in the step before.
-            slides = any(index.axes & tile.keys() and index.axes & self.innermost for index in element.at)
-            each = VECTOR_TRAFFIC if self.schedule.lane_axis in element.axes else BROADCAST_TRAFFIC
+            step = abs(offset.terms.get(self.fold[-1], 0)) if self.fold else 0
+            slides = step and any(step <= offset.terms.get(axis, 0) < step * self.fold[-1].size for axis in own)
+            each = VECTOR_TRAFFIC if self.lane_axis in offset.axes else BROADCAST_TRAFFIC
             traffic += count * each / (2 if slides else 1)
-        return max(self.step * math.prod(tile.values()) / PER_CYCLE, reads / PER_CYCLE, LATENCY) + traffic
+        return max(self.outline.step * math.prod(tile.values()) / PER_CYCLE, reads / PER_CYCLE, LATENCY) + traffic
 
     def _fold_tiles(self, target: Target) -> Iterator[Tile]:
         """Every tile of one or two axes whose accumulators and operands fit in the registers."""
-        assert self.kernel.fold is not None
-        most = min(target.registers - 2, MAX_TILE_INSTRUCTIONS // (self.step + self.body))
-        if not self.kernel.is_contraction:
+        most = min(target.registers - 2, MAX_TILE_INSTRUCTIONS // max(1, self.outline.step + self.outline.body))
+        if not self.outline.is_contraction:
             most = min(most, PER_CYCLE * LATENCY)
-        sizes = {}
-        for axis in self.kernel.axes[::-1]:
-            # Each tile must meet a stride in the same phase, or its guards would not be constants.
-            period = _period(axis, [guard.value for guard in self.kernel.fold.guards])
-            sizes[axis] = range(max(2, period), min(self.schedule.vectors(axis), most) + 1, period)
+        sizes = {axis: range(2, min(self.vectors[axis], most) + 1) for axis in self.axes[::-1]}
         yield {}
         yield from ({axis: size} for axis in sizes for size in sizes[axis])
         for a, b in itertools.combinations(sizes, 2):
@@ -158,45 +208,48 @@ class _Estimate:
                 if m * n <= most and m * n + min(m, n) < target.registers:
                     yield {a: m, b: n}
 
-    def _map_tiles(self) -> Iterator[Tile]:
+    def _map_tiles(self, order: Sequence[Axis]) -> Iterator[Tile]:
         """Unrolling the innermost axis by its small divisors takes the divisions out of the loop."""
-        if self.kernel.serial:
+        if self.outline.serial:
             yield {}
             return
-        for axis in self.kernel.axes[-1:]:
-            size = _period(axis, [index for element in self.kernel.elements for index in element.at])
-            if axis != self.schedule.lane_axis and 1 < size <= min(4, axis.size):
+        for axis in order[-1:]:
+            divisions = [d for access in self.ends for d in access.offset.divisions if axis in d.of.axes]
+            size = math.lcm(*[division.by for division in divisions])
+            if axis != self.lane_axis and 1 < size <= min(4, axis.size):
                 yield {axis: size}
         yield {}
-        if self.body * self.schedule.lanes <= MAX_TILE_INSTRUCTIONS:
-            yield from ({row: min(row.size, self.schedule.lanes)} for _, _, row in self.ends if row)
+        if (self.outline.body + len(self.ends)) * self.lanes <= MAX_TILE_INSTRUCTIONS:
+            for axis in dict.fromkeys(filter(None, map(self._fastest, self.streams))):
+                yield {axis: min(self.vectors[axis], self.lanes)}
 
 
-@lru_cache(4096)
-def _scatter(at: Position, layout: Layout, axis: Axis, lanes: int) -> tuple[bool, Axis | None]:
+def streamed(axes: Sequence[Axis], operands: Sequence[Index], lane_axis: Axis | None) -> list[Axis]:
+    """If the lanes' axis is all that one operand of a product has to itself, the axes that the other one has."""
+    own = [
+        [axis for axis in axes if axis in a.axes and axis not in b.axes] for a, b in itertools.permutations(operands, 2)
+    ]
+    return next((other for mine, other in itertools.permutations(own, 2) if mine == [lane_axis]), [])
+
+
+@lru_cache(16384)
+def access_of(offset: Index, axis: Axis | None, lanes: int) -> _Access:
+    if axis is None or axis not in offset.axes:
+        return _Access(offset, False, None)
     lane, block = Axis(LANE, min(lanes, axis.size)), Axis("block", -(-axis.size // lanes))
-    vector = Index.of(block) * lanes + Index.of(lane)
-    offset = layout.offset(tuple(index.substitute({axis: vector}) for index in at))
-    if offset.stride(lane) in (0, 1):
-        return False, None
-    rows = [other for other in sorted(offset.axes - {lane, block}) if offset.stride(other) == 1]
-    if layout.lane_dim is not None:
-        rows += [other for other in at[layout.lane_dim].axes - {axis} if at[layout.lane_dim] == Index.of(other)]
-    return True, rows[0] if rows else None
+    if offset.substitute({axis: Index.of(block) * lanes + Index.of(lane)}).stride(lane) in (0, 1):
+        return _Access(offset, False, None)
+    for other in sorted(offset.axes - {axis}):
+        along = Axis(LANE, min(lanes, other.size))
+        if offset.substitute({other: Index.of(along)}).stride(along) == 1:
+            return _Access(offset, True, other)
+    return _Access(offset, True, None)
 
 
-def blocked(shape: Shape, dim: int, lanes: int) -> Layout:
-    if dim == len(shape) - 1 and shape[dim] % lanes == 0:
-        return Layout.dense(shape)
-    blocks = (*shape[:dim], -(-shape[dim] // lanes), *shape[dim + 1 :], lanes)
-    strides = list(row_major(blocks)[:-1])
-    # Blocks a large power of two apart would compete for a few cache sets.
-    strides[0] += 16 * (strides[0] % 256 == 0)
-    return Layout(shape, tuple(strides), dim, lanes)
-
-
-def _period(axis: Axis, indices: list[Index]) -> int:
-    return math.lcm(*[division.by for index in indices for division in index.divisions if axis in division.of.axes])
+@lru_cache(16384)
+def _span(offset: Index, axis: Axis) -> int:
+    start = dict.fromkeys(offset.axes, Index.of(0))
+    return abs(offset.substitute(start | {axis: Index.of(axis.size - 1)}).constant - offset.substitute(start).constant)
 
 
 def _operations(scalars: list[Scalar]) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from flowcore.backends.cpu import tasks
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.cost import LANE, Schedule
 from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
@@ -22,9 +23,6 @@ from flowcore.dtypes import bool_
 from flowcore.symbolic.index import Axis, Guard, Index
 from flowcore.symbolic.scalar import Scalar, select
 
-TASK_CYCLES = 12_000
-"""About this much work makes one task: enough to hide the cost of claiming it."""
-MAX_TASKS = 512
 MAX_BORDER = 7
 """The most passes that are cut off each end of a loop."""
 
@@ -75,12 +73,8 @@ class _Emitter:
         self.tasks = self._share_out()
 
     def _share_out(self) -> int:
-        """Cut the outermost loops into tasks, and work out which passes belong to this one."""
-        wanted = min(math.ceil(self.schedule.cycles / TASK_CYCLES), MAX_TASKS)
-        shares = {}
-        for axis in self.kernel.axes:
-            shares[axis] = 1 if axis == self.kernel.serial else max(1, min(self.schedule.passes(axis), wanted))
-            wanted //= shares[axis]
+        """Work out which passes belong to this task, and return the number of tasks."""
+        shares = tasks.shares(self.kernel, self.schedule)
         asm, rest = self.asm, "%task"
         for axis, count in reversed(shares.items()):
             if count > 1:

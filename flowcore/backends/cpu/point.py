@@ -44,7 +44,8 @@ class Point:
 
     def mask(self, guards: Sequence[Guard]) -> str:
         """The lanes in which the guards, already in terms of counters, all hold."""
-        return self._gather("i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in self.lanes])
+        lanes = self.lanes if any(self.lane in guard.value.axes for guard in guards) else self.lanes[:1]
+        return self._gather("i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in lanes])
 
     def condition(self, guards: Sequence[Guard]) -> str:
         if any(guard.never for guard in guards):
@@ -82,13 +83,12 @@ class Point:
 
     def _store_lanes(self, element: Element, register: str, guards: Sequence[Guard]) -> None:
         layout, dtype = self.layouts[element.buffer], element.buffer.dtype
-        offset, type_ = layout.offset(element.at), memory_type(dtype)
+        offset, type_ = element.at[0], memory_type(dtype)
         vector = f"<{self.width} x {type_}>"
         if dtype.kind == "b":
             register = self.asm.value(f"zext {vector_type(dtype, self.width)} {register} to {vector}")
         # A blocked layout has room for the lanes past the end of its last block.
-        has_room = layout.lane_dim is not None and self.lane in element.at[layout.lane_dim].terms
-        if offset.stride(self.lane) == 1 and (not guards or (has_room and layout.lanes == self.width)):
+        if offset.stride(self.lane) == 1 and (not guards or layout.lanes == self.width > 1):
             address = self.address(element.buffer, offset.substitute(self.lanes[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return
@@ -102,13 +102,9 @@ class Point:
             case "constant":
                 return literal(scalar.detail, scalar.dtype)
             case "load":
-                key = (
-                    scalar.detail.buffer,
-                    self.width,
-                    *[(i, *map(self.values.get, i.axes)) for i in scalar.detail.at],
-                )
+                key = scalar.detail.substitute(self.values), self.width
                 if key not in self.asm.known:
-                    self.asm.known[key] = self._load(scalar.detail.substitute(self.values))
+                    self.asm.known[key] = self._load(key[0])
                 register: str = self.asm.known[key]
                 return register
             case "pick":
@@ -135,7 +131,7 @@ class Point:
 
     def _load(self, element: Element) -> str:
         buffer, layout, type_ = (element.buffer, self.layouts[element.buffer], memory_type(element.buffer.dtype))
-        offset = layout.offset(element.at)
+        offset = element.at[0]
         guards = () if offset.low in layout.extent and offset.high in layout.extent else element.bounds
 
         def read(what: str, lane: Mapping[Axis, Index]) -> str:
@@ -178,6 +174,12 @@ class Point:
         return address
 
     def _index(self, index: Index) -> str:
+        if index not in self.asm.known:
+            self.asm.known[index] = self._sum(index)
+        register: str = self.asm.known[index]
+        return register
+
+    def _sum(self, index: Index) -> str:
         parts = []
         for atom, factor in sorted(index.terms.items(), key=lambda term: str(term[0])):
             if isinstance(atom, Axis):

@@ -30,7 +30,7 @@ class Rows:
     @staticmethod
     def find(tile: Point, points: Sequence[Places], element: Element) -> "Rows | None":
         element = element.substitute(tile.values)
-        offset = tile.layouts[element.buffer].offset(element.at)
+        offset = element.at[0]
         if tile.width == 1 or offset.stride(tile.lane) in (0, 1) or element.bounds or element.buffer.dtype.kind == "b":
             return None
         places = [place for place in points[0] if offset.stride(place) == 1 and place.size <= tile.width]

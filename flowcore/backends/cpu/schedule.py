@@ -1,21 +1,18 @@
 """Fits kernels to the CPU, in running order: each takes its inputs as they lie, and lays out its results."""
 
-import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from flowcore.backends.cpu import winograd
-from flowcore.backends.cpu.cost import Schedule, options
+from flowcore.backends.cpu import tasks, winograd
+from flowcore.backends.cpu.addresses import addressed
+from flowcore.backends.cpu.cost import Schedule
+from flowcore.backends.cpu.lanes import Choice, choices, layout_for
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
-from flowcore.compiler.split import split_fold
-from flowcore.symbolic.index import Axis, Index, make_axes, position, unravel
+from flowcore.compiler.split import split_fold, split_strides
+from flowcore.symbolic.index import Axis, make_axes, position
 from flowcore.symbolic.scalar import Scalar
-
-PART_BYTES = 128 * 1024
-"""What one part of a split fold reads. It stays in a core's own cache while the tiles pass over it."""
-MIN_PART_LENGTH = 256
 
 
 def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> list[tuple[Kernel, Schedule]]:
@@ -34,60 +31,46 @@ class _Scheduler:
                 self.maps_reading[buffer].append(kernel)
 
     def fit(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
-        if faster := winograd.rewrite(kernel, self.layouts, self.target.vector_bytes // 4):
-            for part in faster:
+        if parts := split_strides(kernel) or winograd.rewrite(kernel, self.layouts, self.target.vector_bytes // 4):
+            for part in parts:
                 yield from self.fit(part)
             return
-        kernel = _flatten(kernel, self.layouts)
-        choices = options(kernel, self.layouts, self.target)
-        chosen = min(choices, key=lambda choice: choice.cycles + self._aftermath(kernel, choice))
-        for buffer, layout in chosen.repacks.items():
+        choice = self._choose(kernel)
+        for buffer, layout in choice.repacks.items():
             if (buffer, layout) not in self.packed:
                 packed = self.packed[buffer, layout] = Buffer(buffer.shape, buffer.dtype)
                 self.layouts[packed] = layout
                 yield from self.fit(_copy(f"{kernel.name}_pack", buffer, packed))
             kernel = _reading(kernel, buffer, self.packed[buffer, layout])
+        self.layouts |= choice.layouts
 
-        rest = None
-        if kernel.fold and (chunk := _chunk(kernel, chosen)):
-            outer = kernel.fold.axes[0]
-            kernel, rest = split_fold(kernel, chunk)
-            if chosen.lane_axis == outer:
-                chosen = replace(chosen, lane_axis=Axis(outer.name, chunk))
-        self.layouts |= self._new_layouts(kernel, chosen)
-        yield kernel, chosen
-        if rest:
-            yield from self.fit(rest)
+        chosen = choice.schedule
+        kernel = addressed(kernel, self.layouts).substitute(chosen.merged) if chosen.merged else kernel
+        kernel = replace(kernel, axes=chosen.axes, fold=kernel.fold and replace(kernel.fold, axes=chosen.fold))
+        kernel = addressed(kernel, self.layouts, chosen.lane_axis)
+        if chunk := tasks.chunk(kernel, chosen):
+            yield from self._in_parts(kernel, chosen, chunk)
+        else:
+            yield kernel, chosen
 
-    def _new_layouts(self, kernel: Kernel, chosen: Schedule) -> Layouts:
-        return {e.buffer: chosen.layout_for(e) for e, _ in kernel.stores if e.buffer not in self.layouts}
+    def _choose(self, kernel: Kernel) -> Choice:
+        best, *others = sorted(choices(kernel, self.layouts, self.target), key=lambda choice: choice.cycles)
+        close = [choice for choice in others if choice.cycles < 2 * best.cycles and kernel.is_contraction]
+        return min([best, *close], key=lambda choice: choice.cycles + self._aftermath(choice)) if close else best
 
-    def _aftermath(self, kernel: Kernel, choice: Schedule) -> float:
+    def _aftermath(self, choice: Choice) -> float:
         """The cycles of the maps that read a contraction's result, if it is laid out this way."""
-        if not kernel.is_contraction:
-            return 0
-        new = self._new_layouts(kernel, choice)
-        layouts = ChainMap(new, self.layouts)
-        readers = [reader for buffer in new for reader in self.maps_reading[buffer]]
-        return sum(min(o.cycles for o in options(_flatten(r, layouts), layouts, self.target)) for r in readers)
+        layouts = ChainMap(choice.layouts, self.layouts)
+        readers = [reader for buffer in choice.layouts for reader in self.maps_reading[buffer]]
+        return sum(min(option.cycles for option in choices(reader, layouts, self.target)) for reader in readers)
 
-
-def _flatten(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Kernel:
-    """Merge the innermost axes of a map for as long as every access steps evenly through them."""
-
-    def is_even(element: Element) -> bool:
-        layout = layouts.get(element.buffer) or Layout.dense(element.buffer.shape)
-        return layout.offset(element.substitute(pieces).at).stride(flat) is not None
-
-    if kernel.fold or kernel.serial or any(scalar.instruction in ("index", "inside") for scalar in kernel.body):
-        return kernel
-    for first in range(len(kernel.axes) - 1):
-        inner = kernel.axes[first:]
-        flat = Axis("flat", math.prod(axis.size for axis in inner))
-        pieces = dict(zip(inner, unravel(Index.of(flat), [axis.size for axis in inner]), strict=True))
-        if all(map(is_even, kernel.elements)):
-            return replace(kernel.substitute(pieces), axes=(*kernel.axes[:first], flat))
-    return kernel
+    def _in_parts(self, kernel: Kernel, chosen: Schedule, chunk: int) -> Iterator[tuple[Kernel, Schedule]]:
+        first, rest = split_fold(kernel, chunk)
+        totals, axis = first.stores[0][0], chosen.lane_axis
+        self.layouts[totals.buffer] = layout_for(totals, axis, chosen.lanes)
+        first = replace(first, stores=addressed(first, self.layouts, axis).stores)
+        yield first, replace(chosen, lane_axis=Axis(axis.name, chunk)) if axis and axis == chosen.fold[0] else chosen
+        yield from self.fit(rest)
 
 
 def _copy(name: str, source: Buffer, to: Buffer) -> Kernel:
@@ -102,20 +85,3 @@ def _reading(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:
         return Element(new, leaf.detail.at).load() if reads_old else leaf
 
     return kernel.map_leaves(redirect)
-
-
-def _chunk(kernel: Kernel, chosen: Schedule) -> int | None:
-    """How many steps of the fold's outermost axis make one part, or None if it is better left whole."""
-    assert kernel.fold is not None
-    buffers = {element.buffer for element in loads(kernel.step)}
-    elements = sum(buffer.size for buffer in buffers)
-    parts = min(
-        sum(buffer.size * buffer.dtype.itemsize for buffer in buffers) // PART_BYTES,
-        kernel.fold.length // MIN_PART_LENGTH,
-        elements // (8 * kernel.size),
-    )
-    if parts < 2:
-        return None
-    outer = kernel.fold.axes[0]
-    vectors = -(-chosen.vectors(outer) // parts)
-    return vectors * chosen.width(outer) if vectors < chosen.vectors(outer) else None

@@ -10,13 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from flowcore.backends.cpu.cost import PER_CYCLE, blocked
+from flowcore.backends.cpu.cost import PER_CYCLE
+from flowcore.backends.cpu.lanes import blocked
 from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, Layouts, total
 from flowcore.dtypes import bool_, float32
 from flowcore.symbolic.index import Axis, Guard, Index, combine, position, row_major
@@ -153,7 +153,8 @@ class _Transformed:
 
     def __init__(self, form: _Form, *axes: Axis) -> None:
         self.form, self.axes = form, axes
-        self.buffer = Buffer(tuple(axis.size for axis in (form.points, *axes)), float32)
+        # A transform reads or writes all the points at once, so they must not fall into the same cache sets.
+        self.buffer = Buffer((form.points.size, axes[0].size, axes[1].size + (2 - axes[1].size) % 4), float32)
         parts = [*form.samples, *form.grid]
         self.loops = _loops([axes[0], *parts] if axes[1] == form.tiles else axes)
         self.tile = combine(zip(position(parts), row_major([axis.size for axis in parts]), strict=True))
@@ -179,16 +180,12 @@ class _Transformed:
         given = [[self.element(y * size + x).load() for x in range(size)] for y in range(size)]
         for y, row in enumerate(_both_ways(np.transpose(matrix).tolist(), given)):
             for x, value in enumerate(row):
-                stores += _with_total(replace(self.form.kernel, fold=None).substitute(at(y, x)), value).stores
+                stores += self.form.kernel.substitute(at(y, x)).given_total(value).stores
         return Kernel(self.form.kernel.name, self.loops, tuple(stores))
 
 
 def _loops(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis.size > 1)
-
-
-def _with_total(kernel: Kernel, value: Scalar) -> Kernel:
-    return kernel.map_leaves(lambda leaf: value if leaf.instruction == "total" else leaf)
 
 
 def _load_or_zero(element: Element, guards: Sequence[Guard], at: Mapping[Axis, Index]) -> Scalar:

@@ -1,0 +1,59 @@
+"""Cuts a kernel into tasks. They spread it over the threads, and they are also its blocks for the caches."""
+
+import math
+
+from flowcore.backends.cpu.cost import Schedule, streamed
+from flowcore.compiler.kernel import Kernel, loads
+from flowcore.symbolic.index import Axis
+
+TASK_CYCLES = 12_000
+"""About this much work makes one task: enough to hide the cost of claiming it."""
+MAX_TASKS = 512
+BLOCK_BYTES = 128 * 1024
+"""What stays in a core's own cache while the tiles pass over it."""
+MIN_PART_LENGTH = 256
+MIN_BLOCK_PASSES = 8
+
+
+def chunk(kernel: Kernel, schedule: Schedule) -> int | None:
+    """How many steps of the fold's outermost axis make one part, or None if it is better left whole."""
+    if not (kernel.fold and kernel.fold.axes):
+        return None
+    buffers = {element.buffer for element in loads(kernel.step)}
+    parts = min(
+        sum(buffer.size * buffer.dtype.itemsize for buffer in buffers) // BLOCK_BYTES,
+        kernel.fold.length // MIN_PART_LENGTH,
+        sum(buffer.size for buffer in buffers) // (8 * kernel.size),
+    )
+    if parts < 2:
+        return None
+    outer = kernel.fold.axes[0]
+    vectors = -(-schedule.vectors(outer) // parts)
+    return vectors * schedule.width(outer) if vectors < schedule.vectors(outer) else None
+
+
+def shares(kernel: Kernel, schedule: Schedule) -> dict[Axis, int]:
+    """Into how many ranges each axis is cut. Neighbouring tasks differ in the last of these."""
+    counts = _blocks(kernel, schedule)
+    wanted = min(math.ceil(schedule.cycles / TASK_CYCLES), MAX_TASKS) // math.prod(counts.values())
+    for axis in kernel.axes:
+        if axis != kernel.serial:
+            more = max(1, min(schedule.passes(axis) // counts.get(axis, 1), wanted))
+            counts[axis], wanted = counts.get(axis, 1) * more, wanted // more
+    return counts
+
+
+def _blocks(kernel: Kernel, schedule: Schedule) -> dict[Axis, int]:
+    """A task of a product has a block of the streamed operand, and goes over it once for each panel of the other."""
+    operands = loads(kernel.step) if kernel.is_contraction else []
+    others = streamed(kernel.axes, [element.at[0] for element in operands], schedule.lane_axis)
+    if not others:
+        return {}
+    buffer = next(element.buffer for element in operands if others[0] in element.axes)
+    axes = [axis for axis in kernel.axes if axis != schedule.lane_axis]
+    most = math.prod(map(schedule.passes, axes)) // MIN_BLOCK_PASSES
+    counts, wanted = {}, max(1, min(buffer.size * buffer.dtype.itemsize // BLOCK_BYTES, most))
+    for axis in axes:
+        counts[axis] = min(schedule.passes(axis), wanted)
+        wanted = -(-wanted // counts[axis])
+    return counts
