@@ -18,8 +18,7 @@ lint: .venv/test/ready
 	.venv/test/bin/mypy
 
 bench: .venv/peers/ready
-	.venv/peers/bin/python -m benchmarks.lenet
-	.venv/peers/bin/python -m benchmarks.loader
+	.venv/peers/bin/python -m benchmarks $(CASE)
 
 # The demo gets the CuPy that fits the NVIDIA driver, if there is one.
 .venv/demo/ready: EXTRAS = $(shell $(PYTHON) flowcore/backends/cuda/install.py)

@@ -1,11 +1,15 @@
 """Times contenders the same way: each in its own process, in turns, as a median after warm-up."""
 
 import multiprocessing
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
 
 Job = Callable[[], object]
 Contender = Callable[[], Job]
@@ -16,10 +20,30 @@ SECONDS_PER_TURN = 0.6
 SETTLE_SECONDS = 0.25  # OpenMP threads spin on after their work, and would slow the next contender.
 
 
-def race(contenders: Mapping[str, Contender]) -> dict[str, float]:
+class Result(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def run_cases(cases: Mapping[str, Callable[[str], None]]) -> None:
+    """Call, with its name, each case whose name has all the words on the command line."""
+    chosen = [name for name in cases if all(word in name for word in sys.argv[1:])]
+    if not chosen:
+        sys.exit("\n  ".join(["no case has those words. There are:", *cases]))
+    for name in chosen:
+        cases[name](name)
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held, without its workers. Linux reports it."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def race(contenders: Mapping[str, Contender]) -> dict[str, Result]:
     """Return each contender's median seconds per job. Taking turns spreads a machine's drift over all."""
     context = multiprocessing.get_context("spawn")
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    peaks = {}
     with ExitStack() as stack:
         lines = {}
         for name, contender in contenders.items():
@@ -34,17 +58,18 @@ def race(contenders: Mapping[str, Contender]) -> dict[str, float]:
             for name, line in lines.items():
                 time.sleep(SETTLE_SECONDS)
                 line.send(None)
-                times[name] += line.recv()
-    return {name: statistics.median(samples) for name, samples in times.items()}
+                samples, peaks[name] = line.recv()
+                times[name] += samples
+    return {name: Result(statistics.median(samples), peaks[name]) for name, samples in times.items()}
 
 
-def report(workload: str, seconds: Mapping[str, float], ours: str, target: float) -> None:
+def report(workload: str, results: Mapping[str, Result], ours: str, target: float) -> None:
     """Print one workload's times, and the ratio of the fastest other contender to `ours`."""
-    ratio = min(value for name, value in seconds.items() if name != ours) / seconds[ours]
+    ratio = min(result for name, result in results.items() if name != ours).seconds / results[ours].seconds
     verdict = "met" if ratio >= target else "MISSED"
     print(f"{workload}: {ratio:.2f}x the fastest peer (target {target:g}x, {verdict})")
-    for name, value in seconds.items():
-        print(f"    {name:<28}{value * 1e3:>12.3f} ms", flush=True)
+    for name, (seconds, peak) in results.items():
+        print(f"    {name:<28}{seconds * 1e3:>12.3f} ms{peak / 2**20:>8.0f} MiB", flush=True)
 
 
 def _serve(contender: Contender, line: Connection) -> None:
@@ -56,7 +81,7 @@ def _serve(contender: Contender, line: Connection) -> None:
             line.recv()
         except EOFError:
             return
-        line.send(_time_for_a_turn(job))
+        line.send((_time_for_a_turn(job), peak_bytes()))
 
 
 def _time_for_a_turn(job: Job) -> list[float]:

@@ -64,7 +64,7 @@ class Program:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes())}
         lines = [f"program {self.name}"]
         for node, name in names.items():
-            operands = [*map(names.__getitem__, node.inputs), *[f"{k}={v}" for k, v in node.attrs.items()]]
+            operands = [*map(names.__getitem__, node.inputs), *[f"{k}={v!r}" for k, v in node.attrs.items()]]
             lines.append(f"  {name} = {node}" + (f" <- {', '.join(operands)}" if operands else ""))
         lines += [f"  write {names[target]} <- {names[value]}" for target, value in self.writes.items()]
         return "\n".join([*lines, f"  return {', '.join(names[node] for node in self.results)}"])

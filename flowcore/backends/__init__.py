@@ -10,6 +10,7 @@ from flowcore.backends.cuda.switches import cudnn as cudnn
 from flowcore.compiler.plan import Generator, Plan
 
 if TYPE_CHECKING:
+    from flowcore.backends.cpu.backend import CpuBackend
     from flowcore.backends.cuda.driver import Driver
 
 
@@ -26,7 +27,7 @@ class Backend(Generator, Protocol):
 
 
 @cache
-def cpu_backend() -> Backend:
+def cpu_backend() -> CpuBackend:
     from flowcore.backends.cpu.backend import CpuBackend
     from flowcore.backends.cpu.target import host
 

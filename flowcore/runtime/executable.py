@@ -1,10 +1,11 @@
 """A finished trace, compiled and loaded: arrays in, new arrays out."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from flowcore import backends
 from flowcore.backends.cuda import alarm, switches
-from flowcore.compiler.plan import compile_plan
+from flowcore.compiler.plan import Plan, compile_plan
 from flowcore.ops.record import Family
 from flowcore.runtime import generator
 from flowcore.runtime.array import Array, HostArray, empty
@@ -34,12 +35,20 @@ class Executable:
         self._compile()
 
     def _compile(self) -> None:
-        index, seen = self.device.index, switches.snapshot()
-        backend = backends.cpu_backend() if index is None else backends.cuda_backend(index, self._replayed)
+        index, seen, self._switches = self.device.index, switches.snapshot(), None
+        if index is None:
+            self._launch = backends.cpu_backend().launcher(self._program, lambda: self.plan)
+            return
+        backend = backends.cuda_backend(index, self._replayed)
         self.plan = compile_plan(self._program, backend)
         self._launch = backend.load(self.plan)
-        multiplies = any(node.family is Family.CONTRACTION for cluster in self.plan.clusters for node in cluster.ops)
-        self._switches = seen if index is not None and multiplies else None
+        if any(node.family is Family.CONTRACTION for cluster in self.plan.clusters for node in cluster.ops):
+            self._switches = seen
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The CPU needs this only for a program that it has never seen, or to show it."""
+        return compile_plan(self._program, backends.cpu_backend())
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         """The arguments must have the specs that were traced: kernels trust them. The random key is added here."""
@@ -57,7 +66,7 @@ class Executable:
             arguments = list(arguments)
             for slot in self._visitors:
                 arguments[slot] = arguments[slot].to(self.device)
-        outputs = [empty(node.shape, node.dtype, self.device) for node in self.plan.program.results]
+        outputs = [empty(node.shape, node.dtype, self.device) for node in self._program.results]
         for array in written:
             array.storage.version += 1
         if self._reports:

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import flowcore as flow
+from flowcore.backends import store
 from flowcore.backends.cpu import backend, jit
-from flowcore.runtime import array
+from flowcore.runtime import array, executable
 from flowvision.models import LeNet
 from tests.flowcore.cases import values_and_gradients
 from tests.flowcore.layer_cases import conv
@@ -46,13 +47,26 @@ def test_kernels_come_from_the_disk_the_second_time(compiles):
 )
 def test_a_damaged_cache_costs_one_recompile(compiles, damage):
     compiles()
-    (path,) = jit.cache_folder().iterdir()
+    (path,) = store.cache_folder().glob("*.o")
     path.write_bytes(damage(path.read_bytes()))
     assert [compiles(), compiles()] == [1, 0]
 
 
+def test_a_known_program_skips_the_compiler_unless_its_plan_is_damaged_or_the_compiler_has_changed(
+    compiles, monkeypatch
+):
+    plans, original = [], executable.compile_plan
+    monkeypatch.setattr(executable, "compile_plan", lambda *arguments: plans.append(1) or original(*arguments))
+    assert [compiles(), compiles(), len(plans)] == [1, 0, 1]
+    (path,) = store.cache_folder().glob("*.plan")
+    path.write_bytes(path.read_bytes()[:-1])
+    assert [compiles(), compiles(), len(plans)] == [0, 0, 2]
+    monkeypatch.setattr(backend, "_compiler_version", lambda: "newer")
+    assert [compiles(), len(plans)] == [0, 3]
+
+
 def test_a_cache_that_cannot_be_written_costs_only_compiles(compiles):
-    jit.cache_folder().write_text("a file is in the way")
+    store.cache_folder().write_text("a file is in the way")
     assert [compiles(), compiles()] == [1, 1]
 
 

@@ -78,9 +78,10 @@ def test_a_bad_leaf_is_named_on_whichever_call_it_comes(capsys):
         ]
 
 
-def test_a_failure_to_compile_names_its_stage_and_passes(monkeypatch, capsys):
+def test_a_failure_to_compile_names_its_stage_and_passes(monkeypatch, tmp_path, capsys):
     graph = Function(flow.relu)
     with monkeypatch.context() as patch:
+        patch.setenv("FLOW_CACHE", str(tmp_path))
         patch.setattr(executable, "compile_plan", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             graph(X)

@@ -1,16 +1,21 @@
 """Connects the CPU's scheduler, emitter, compiler and threads to the rest of the engine."""
 
+import json
 import operator
 import os
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from flowcore.backends import Launch
+from flowcore.backends import Launch, store
 from flowcore.backends.cpu import jit, loops, threads
 from flowcore.backends.cpu.instructions import REGISTRY
 from flowcore.backends.cpu.schedule import schedule
@@ -18,6 +23,7 @@ from flowcore.backends.cpu.target import Target
 from flowcore.backends.host import get_num_threads, host_memory
 from flowcore.compiler.kernel import Kernel, Layouts
 from flowcore.compiler.plan import Code, Plan
+from flowcore.ir import Program
 
 
 class CpuBackend:
@@ -27,29 +33,56 @@ class CpuBackend:
         self.target = target
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
+        """A code's detail is its future library: LLVM compiles each kernel while Python writes the next."""
         codes, known = [], dict[object, Code]()
-        for kernel, chosen in schedule(kernels, layouts, self.target):
-            # Layers that repeat have the same code.
-            key = repr(replace(kernel, name="")), repr(chosen), *[(layouts[b], b.dtype) for b in kernel.buffers]
-            known[key] = known.get(key) or loops.emit(kernel, chosen, layouts)
-            codes.append(known[key]._replace(kernel=kernel))
+        with ThreadPoolExecutor(1, "flowcore compiler") as compiler:
+            for kernel, chosen in schedule(kernels, layouts, self.target):
+                # Layers that repeat have the same code.
+                key = repr(replace(kernel, name="")), repr(chosen), *[(layouts[b], b.dtype) for b in kernel.buffers]
+                if key not in known:
+                    code = loops.emit(kernel, chosen, layouts)
+                    known[key] = code._replace(detail=compiler.submit(jit.load, code.source, self.target, "kernel"))
+                codes.append(known[key]._replace(kernel=kernel))
         return codes
 
-    def load(self, plan: Plan) -> Launch:
-        return _LoadedPlan(plan, self.target)
+    def launcher(self, program: Program, compile: Callable[[], Plan]) -> Launch:
+        """A program that has been compiled before is loaded from the disk, with no pass of the compiler."""
+        strides = [node.strides for node in program.arguments]
+        name = f"{store.key(_compiler_version(), self.target, replace(program, name=''), strides)}.plan"
+        if stored := store.read(name):
+            arena_bytes, keys, rows = json.loads(stored)
+            libraries = [jit.recall(key, "kernel") for key in keys]
+            if None not in libraries:
+                return _LoadedPlan(arena_bytes, libraries, rows)
+        plan = compile()
+        rows = [(code.tasks, [plan.places[buffer] for buffer in code.kernel.buffers]) for code in plan.codes]
+        libraries = [code.detail.result() for code in plan.codes]
+        keys = [jit.key_of(code.source, self.target) for code in plan.codes]
+        store.write(name, json.dumps([plan.arena_bytes, keys, rows]).encode())
+        return _LoadedPlan(plan.arena_bytes, libraries, rows)
+
+
+@cache
+def _compiler_version() -> str:
+    """A hash of the code that turns a program into a plan, so that a change to it leaves no plan stale."""
+    root = Path(__file__).parents[2]
+    paths = [
+        path for part in (".", "symbolic", "ops", "compiler", "backends/cpu") for path in (root / part).glob("*.py")
+    ]
+    return store.key(np.__version__, *[path.read_bytes() for path in sorted(paths)])
 
 
 class _LoadedPlan:
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, arena_bytes: int, libraries: list[Any], rows: Sequence[tuple[int, Any]]) -> None:
+        """A row is a kernel's number of tasks, and the places of its buffers."""
         # The job holds bare addresses of the libraries and tables, so they are kept here.
-        self.libraries = [jit.load(code.source, target, "kernel") for code in plan.codes]
-        self.tables = [np.array([plan.places[b] for b in code.kernel.buffers], np.int64) for code in plan.codes]
-        rows = zip(self.libraries, self.tables, plan.codes, strict=True)
-        self.steps = [(library["kernel"], table.ctypes.data, code.tasks) for library, table, code in rows]
+        self.arena_bytes, self.libraries = arena_bytes, libraries
+        self.tables = [np.array(places, np.int64) for _, places in rows]
+        kernels = zip(libraries, self.tables, rows, strict=True)
+        self.steps = [(library["kernel"], table.ctypes.data, tasks) for library, table, (tasks, _) in kernels]
         self.job = threads.make_job(self.steps)
         self.job_address = self.job.ctypes.data
-        self.most_tasks = max((code.tasks for code in plan.codes), default=1)
-        self.arena_bytes = plan.arena_bytes
+        self.most_tasks = max((tasks for tasks, _ in rows), default=1)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         with _shared.lock:

@@ -1,64 +1,52 @@
-"""Turns LLVM IR into machine code in this process, by way of a cache of object files on disk."""
+"""Turns LLVM IR into machine code in this process, by way of the cache on disk."""
 
-import contextlib
-import hashlib
 import itertools
-import os
-import tempfile
+from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from flowcore.backends import store
 from flowcore.backends.cpu.target import Target, host
 
 FORMAT = 2
-"""Part of every key. Raise it when the same source would compile, or be stored, differently."""
+"""Part of every key. Raise it when the same source would compile differently."""
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _loaded: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("FLOW_CACHE") or "~/.cache/flowcore/kernels").expanduser()
+def key_of(source: str, target: Target) -> str:
+    return store.key(FORMAT, llvmlite.__version__, llvm.get_process_triple(), target.cpu, target.features, source)
 
 
 def load(source: str, target: Target, *symbols: str) -> Any:
     """Return a library that maps `symbols` to addresses. Its code is unloaded when it is collected."""
-    identity = (FORMAT, llvmlite.__version__, llvm.get_process_triple(), target.cpu, target.features, source)
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
-    library = _loaded.get(key)
-    if library is None:
-        builder = llvm.JITLibraryBuilder().add_object_img(_object_code(source, target, key)).add_current_process()
-        for symbol in symbols:
-            builder.export_symbol(symbol)
-        library = _loaded[key] = builder.link(_linker(), f"library{next(_numbers)}")
-    return library
-
-
-def _object_code(source: str, target: Target, key: str) -> bytes:
-    """A file holds a checksum and then the code. One that is damaged or cannot be written costs a compile."""
-    path = cache_folder() / f"{key}.o"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_DIGEST_BYTES] == _checksum(key, stored[_DIGEST_BYTES:]):
-            return stored[_DIGEST_BYTES:]
+    key = key_of(source, target)
+    if (library := recall(key, *symbols)) is not None:
+        return library
     code = _compile(source, target)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch, path.name)
-            partial.write_bytes(_checksum(key, code) + code)
-            partial.replace(path)
-    return code
+    store.write(f"{key}.o", code)
+    return _link(key, code, symbols)
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def recall(key: str, *symbols: str) -> Any:
+    """The library of a source that has been compiled before, or None."""
+    if (library := _loaded.get(key)) is not None:
+        return library
+    code = store.read(f"{key}.o")
+    return None if code is None else _link(key, code, symbols)
+
+
+def _link(key: str, code: bytes, symbols: Sequence[str]) -> Any:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    library = _loaded[key] = builder.link(_linker(), f"library{next(_numbers)}")
+    return library
 
 
 def _compile(source: str, target: Target) -> bytes:

@@ -15,10 +15,10 @@ from flowcore.symbolic.index import Axis, make_axes, position
 from flowcore.symbolic.scalar import Scalar
 
 
-def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> list[tuple[Kernel, Schedule]]:
-    """Return the kernels that do the work of `kernels`, and add the layouts of the buffers that they write."""
+def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> Iterator[tuple[Kernel, Schedule]]:
+    """Yield the kernels that do the work of `kernels`, and add the layouts of the buffers that they write."""
     scheduler = _Scheduler(kernels, layouts, target)
-    return [pair for kernel in kernels for pair in scheduler.fit(kernel)]
+    return (pair for kernel in kernels for pair in scheduler.fit(kernel))
 
 
 class _Scheduler:

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flowcore.backends.cpu.jit import cache_folder
 from flowcore.backends.cuda.cublas import Cublas
 from flowcore.backends.cuda.cudnn import Cudnn
 from flowcore.backends.cuda.driver import Driver, Work
@@ -27,6 +26,7 @@ from flowcore.backends.cuda.install import install_command
 from flowcore.backends.cuda.launch import bind, compile_codes
 from flowcore.backends.cuda.problem import Library, Problem, Routine
 from flowcore.backends.cuda.schedule import schedule
+from flowcore.backends.store import cache_folder
 from flowcore.compiler.kernel import Buffer, Layouts
 from flowcore.compiler.lower import lower
 from flowcore.compiler.partition import Cluster

@@ -230,9 +230,10 @@ class Graph:
     def _compile(self, key: _Key, tracer: Tracer, reason: str) -> Recording:
         self._log(1, f"{self._tag} start compiling and init graph runtime.")
         recording = Recording(tracer)
-        plan = recording.executable.plan
-        self._log(2, f"compiled because {reason}", plan.program, *plan.clusters, plan.describe_memory())
-        self._log(3, *[part for code in plan.codes for part in (code.kernel, code.source)])
+        if self._verbosity >= 2:
+            plan = recording.executable.plan
+            self._log(2, f"compiled because {reason}", plan.program, *plan.clusters, plan.describe_memory())
+            self._log(3, *[part for code in plan.codes for part in (code.kernel, code.source)])
         self._log(1, f"{self._tag} end compiling and init graph runtime.")
         # The Python side of a build that changes what it reads has to run on every call.
         if recording.is_current():

@@ -1,0 +1,13 @@
+"""Runs every CPU benchmark, or one: `python -m benchmarks steps ResNet-9`."""
+
+import importlib
+import sys
+
+GROUPS = ("steps", "epochs", "startup", "scaling", "loader", "transforms", "photos")
+
+if __name__ == "__main__":
+    chosen = [sys.argv.pop(1)] if sys.argv[1:] else GROUPS
+    if not set(chosen) <= set(GROUPS):
+        sys.exit(f"there is no benchmark {chosen[0]}: expected one of {', '.join(GROUPS)}")
+    for group in chosen:
+        importlib.import_module(f"benchmarks.{group}").main()

@@ -1,0 +1,66 @@
+"""Time and memory at ten times the dataset, the batch and the depth. Neither should grow more than tenfold."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import jobs
+from benchmarks.measure import Job, Result, race, run_cases
+from benchmarks.networks import LENET, Workload
+from benchmarks.startup import in_new_process
+
+
+def epoch(scale: int) -> Job:
+    from flowdata import DataLoader, TensorDataset
+
+    rows = 500_000 * scale
+    loader = DataLoader(TensorDataset(np.ones((rows, 32), np.float32), np.arange(rows)), 256, shuffle=True)
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+def large_batch(scale: int) -> Job:
+    return jobs.graph(LENET._replace(shape=(256 * scale, *LENET.shape[1:])))
+
+
+def deep(scale: int) -> Workload:
+    return Workload(partial(_layers, 30 * scale), (64, 64))
+
+
+def _layers(count: int, nn: Any) -> Any:
+    return nn.Sequential(*[layer for _ in range(count) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU())])
+
+
+def deep_step(scale: int) -> Job:
+    return jobs.graph(deep(scale))
+
+
+def growth(name: str, small: Result, large: Result) -> None:
+    print(f"{name}, ten times over: {large.seconds / small.seconds:.1f}x the time,", end=" ")
+    print(f"{large.peak_bytes / small.peak_bytes:.1f}x the peak memory", flush=True)
+
+
+def running(contender: Callable[[int], Job], name: str) -> None:
+    growth(name, *race({str(scale): partial(contender, scale) for scale in (1, 10)}).values())
+
+
+def compiling(name: str) -> None:
+    prepare = "from benchmarks.scaling import deep_step; job = deep_step({})"
+    results = []
+    for scale in (1, 10):
+        with tempfile.TemporaryDirectory() as cache:
+            results.append(in_new_process("job()", prepare.format(scale), cache))
+    growth(name, *results)
+
+
+def main() -> None:
+    steady = {"dataset": epoch, "batch": large_batch, "depth": deep_step}
+    run_cases(
+        {name: partial(running, contender) for name, contender in steady.items()} | {"depth, compiling": compiling}
+    )
+
+
+if __name__ == "__main__":
+    main()

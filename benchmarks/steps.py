@@ -1,0 +1,107 @@
+"""A step on the CPU beside PyTorch and JAX. Words on the command line choose the cases whose names have them all."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import jobs
+from benchmarks.measure import Contender, Job, race, report, run_cases
+from benchmarks.networks import CIFAR, LENET, MLP, RESNET9, Workload, generated, model
+
+OURS = "flowcore nn.Graph"
+LIMIT_SIDE = 1536
+
+
+def square_product() -> Job:
+    import torch
+
+    a, out = torch.rand(LIMIT_SIDE, LIMIT_SIDE), torch.empty(LIMIT_SIDE, LIMIT_SIDE)
+    return partial(torch.matmul, a, a, out=out)
+
+
+def square_product_in_numpy() -> Job:
+    a = np.ones((LIMIT_SIDE, LIMIT_SIDE), np.float32)
+    return partial(np.matmul, a, a, a.copy())
+
+
+@cache
+def machine_limit() -> float:
+    """FLOP a second in a large float32 matrix product, by the faster of torch and NumPy."""
+    return 2 * LIMIT_SIDE**3 / min(race({"torch": square_product, "NumPy": square_product_in_numpy}).values()).seconds
+
+
+def flops(workload: Workload, train: bool) -> int:
+    """Of the convolutions and matrix products, done directly. The images need no gradient."""
+    import torch
+
+    def count(layer: Any, inputs: Any, output: Any) -> None:
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
+            counts.append(2 * output.numel() * layer.weight[0].numel() * (2 + inputs[0].requires_grad if train else 1))
+
+    counts: list[int] = []
+    with torch.device("meta"), torch.nn.modules.module.register_module_forward_hook(count):
+        workload.network(torch.nn).eval()(torch.empty(workload.shape))
+    return sum(counts)
+
+
+def compare(workload: Workload, target: float, name: str, train: bool = True, compiled: bool = True) -> None:
+    torch = partial(jobs.eager, "torch", workload, train)
+    contenders: dict[str, Contender] = {OURS: partial(jobs.graph, workload, train), "torch eager": torch}
+    contenders["torch channels-last"] = partial(torch, last=True)
+    if compiled:
+        contenders["torch.compile channels-last"] = partial(torch, last=True, compiled=True)
+    if train and workload.shape[-1] < 100:  # The ImageNet models are not sequential, and are slow to compile.
+        contenders |= {"torch.compile": partial(torch, compiled=True), "jax.jit": partial(jobs.jax_jit, workload)}
+    results = race(contenders)
+    report(name, results, OURS, target)
+    share = flops(workload, train) / results[OURS].seconds / machine_limit()
+    print(f"    {results['torch eager'].seconds / results[OURS].seconds:.2f} relative speed to torch eager;", end=" ")
+    print(f"{share:.0%} of the machine's {machine_limit() / 1e9:.0f} GFLOP/s", flush=True)
+
+
+def compare_eager(workload: Workload, name: str) -> None:
+    contenders = {f"{library} eager": partial(jobs.eager, library, workload) for library in ("flowcore", "torch")}
+    report(name, race(contenders), "flowcore eager", 0.8)
+
+
+def imagenet(name: str, batch: int) -> Workload:
+    return Workload(partial(model, name), (batch, 3, 224, 224))
+
+
+def cases() -> dict[str, Callable[[str], None]]:
+    found: dict[str, Callable[[str], None]] = {
+        "MLP step, batch 256": partial(compare, MLP, 1.3),
+        "LeNet step, batch 256": partial(compare, LENET, 3),
+        "small CIFAR step, batch 4": partial(compare, CIFAR, 2.5),
+        "ResNet-9 step, batch 64": partial(compare, RESNET9, 1.3),
+    }
+    for size in (1, 2, 4, 8, 16):
+        found[f"ResNet-50 step, batch {size}"] = partial(
+            compare, imagenet("resnet50", size), 1.3, compiled=size in (1, 16)
+        )
+    found["MobileNetV2 step, batch 7"] = partial(compare, imagenet("mobilenet_v2", 7), 1.2, compiled=False)
+    found["AlexNet step, batch 13"] = partial(compare, imagenet("alexnet", 13), 1.2, compiled=False)
+    found["ResNet-18 inference, batch 1"] = partial(compare, imagenet("resnet18", 1), 1.2, train=False)
+    for seed in range(6):
+        kind, target = ("narrow", 2) if seed % 2 else ("wide", 1.2)
+        workload = generated(seed, kind == "narrow")
+        found[f"generated {kind} network {seed}, step, images {workload.shape}"] = partial(compare, workload, target)
+        if seed < 2:
+            single = workload._replace(shape=(1, *workload.shape[1:]))
+            found[f"generated {kind} network {seed}, inference, batch 1"] = partial(
+                compare, single, target, train=False
+            )
+    found["eager LeNet, batch 256"] = partial(compare_eager, LENET)
+    found["eager ResNet-9, batch 64"] = partial(compare_eager, RESNET9)
+    found["eager small CIFAR, batch 4"] = partial(compare_eager, CIFAR)
+    return found
+
+
+def main() -> None:
+    run_cases(cases())
+
+
+if __name__ == "__main__":
+    main()
