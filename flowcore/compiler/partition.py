@@ -26,6 +26,7 @@ MAX_TERMS = 256
 MAX_DIVISIONS = 24
 """Bounds an index map's length, which could otherwise double with each view in a chain."""
 MAX_WRITES = 4
+SMALL = 4096
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ def terms(node: Node, at: Position) -> list[Access]:
 
 
 def partition(program: Program) -> list[Cluster]:
-    """Return the clusters of a simplified program in running order. Those that write state follow all who read it."""
+    """Return the clusters of a simplified program in running order. Those that write state come last."""
     return _Partition(program).clusters()
 
 
@@ -88,35 +89,12 @@ class _Partition:
     def clusters(self) -> list[Cluster]:
         self._open_writes()
         owners = [self._place(node) for node in reversed(self.program.nodes()) if node.size]
-        clusters = [*self._merge([cluster for cluster in reversed(owners) if cluster]), *self.targets]
+        clusters = [*self._merge(_settings_first([cluster for cluster in reversed(owners) if cluster])), *self.targets]
         needed = self.results.union(*[cluster.inputs for cluster in clusters])
         for cluster in clusters:
             if cluster not in self.targets:
                 cluster.outputs = [node for node in cluster.outputs if node in needed]
-        return self._update_early(clusters)
-
-    def _update_early(self, clusters: list[Cluster]) -> list[Cluster]:
-        """Run each write, and the maps that serve only writes, as soon as may be.
-
-        A gradient is then used while it is in the cache, and its memory is free for the next.
-        """
-        early, needed_late = set(self.targets), set(self.results)
-        for cluster in reversed(clusters):
-            if needed_late.isdisjoint(cluster.outputs) and not needs_loop(cluster.outputs[0]):
-                early.add(cluster)
-            elif cluster not in early:
-                needed_late.update(cluster.inputs)
-        made: dict[Node, int] = defaultdict(int)
-        read: dict[Node, int] = defaultdict(int)
-        turns = {}
-        for turn, cluster in enumerate(clusters):
-            if cluster in early:
-                waits = [made[node] for node in cluster.inputs] + [read[n] for n in self.targets.get(cluster, ())]
-                turn = max(waits, default=0)
-            turns[cluster] = turn
-            made |= dict.fromkeys(cluster.outputs, turn)
-            read |= {node: max(read[node], turn) for node in cluster.inputs}
-        return sorted(clusters, key=turns.__getitem__)
+        return clusters
 
     def _open_writes(self) -> None:
         """Neighbouring writes of one shape, such as a weight and its momentum, share a cluster."""
@@ -209,6 +187,16 @@ class _Partition:
                 home[node] = len(merged)
                 merged.append(cluster)
         return merged
+
+
+def _settings_first(clusters: list[Cluster]) -> list[Cluster]:
+    """Start with the small maps of arguments, such as a norm's scales. What uses them can then join a product."""
+    early: set[Node] = set()
+    for cluster in clusters:
+        (node,) = cluster.outputs
+        if node.size <= SMALL and not needs_loop(node) and all(x.op is None or x in early for x in cluster.inputs):
+            early.add(node)
+    return sorted(clusters, key=lambda cluster: cluster.outputs[0] not in early)
 
 
 def _fold_length(node: Node) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from flowcore.compiler.kernel import Buffer, Kernel, Layout, Layouts, Product
 from flowcore.compiler.lower import Registry, lower
 from flowcore.compiler.memory import plan_memory
+from flowcore.compiler.order import recompute, update_early
 from flowcore.compiler.partition import Cluster, partition
 from flowcore.compiler.simplify import simplify
 from flowcore.ir import Node, Program
@@ -62,11 +63,10 @@ class Plan:
 
 def compile_plan(program: Program, generator: Generator) -> Plan:
     program = simplify(program)
-    clusters = partition(program)
+    clusters = recompute(update_early(partition(program), program), program)
 
     outside = [*program.arguments, *program.results]
-    stored = [*outside, *[node for cluster in clusters for node in cluster.outputs]]
-    buffers = {node: Buffer(node.shape, node.dtype) for node in stored}
+    buffers = {node: Buffer(node.shape, node.dtype) for node in outside}
     places = {buffers[node]: Place(base, 0) for base, node in enumerate(outside, 1)}
     layouts = {
         buffers[node]: Layout.dense(node.shape) if node.strides is None else Layout(node.shape, node.strides)
@@ -74,11 +74,12 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
     }
     buffers |= {value: buffers[target] for target, value in program.writes.items()}
 
-    kernels = [
-        replace(kernel, product=_product(cluster, buffers))
-        for number, cluster in enumerate(clusters)
-        for kernel in lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
-    ]
+    fixed, kernels = set(buffers), []
+    for number, cluster in enumerate(clusters):
+        # A cluster that runs twice has a new buffer the second time.
+        buffers |= {node: Buffer(node.shape, node.dtype) for node in cluster.outputs if node not in fixed}
+        lowered = lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
+        kernels += [replace(kernel, product=_product(cluster, buffers)) for kernel in lowered]
     codes = generator.generate(kernels, layouts)
     offsets, arena_bytes = plan_memory([code.kernel for code in codes], layouts, places)
     places |= {buffer: Place(0, offset) for buffer, offset in offsets.items()}

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowcore as flow
-from flowcore import ordering
+from flowcore import nn, ordering
+from flowcore.backends.cpu import backend
 from flowcore.backends.cpu.instructions import REGISTRY
 from flowcore.compiler.kernel import Buffer
 from flowcore.compiler.lower import lower
@@ -122,6 +123,29 @@ def test_the_lenet_step_is_few_kernels_that_reuse_memory():
     assert len(plan.codes) <= 60
     temporaries = [buffer for buffer, place in plan.places.items() if place.base == 0]
     assert plan.arena_bytes < 0.8 * sum(buffer.size * buffer.dtype.itemsize for buffer in temporaries)
+
+
+def test_an_inference_norm_joins_its_convolution():
+    graph = Function(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval())
+    graph(np.ones((2, 3, 9, 9), np.float32))
+    assert [len(cluster.shape) for cluster in plans_of(graph)[0].clusters].count(4) == 1
+
+
+def test_updates_run_early_and_activations_are_computed_again_to_save_memory(monkeypatch):
+    def train(large):
+        monkeypatch.setattr("flowcore.compiler.order.LARGE", large)
+        monkeypatch.setattr(backend, "_compiler_version", lambda: large)
+        flow.manual_seed(0)
+        blocks = [(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()) for _ in range(8)]
+        step = Train(nn.Sequential(*[layer for block in blocks for layer in block]))
+        losses = [step(flow.randn(200, 32), flow.arange(200) % 32).item() for _ in range(3)]
+        return losses, plans_of(step)[0]
+
+    (expected, keeping), (losses, plan) = train(2**30), train(2000)
+    assert losses == expected
+    assert plan.arena_bytes < 0.75 * keeping.arena_bytes
+    writes = [n for n, cluster in enumerate(plan.clusters) if cluster.outputs[0] in plan.program.writes.values()]
+    assert min(n for n in writes if plan.clusters[n].shape == (32, 32)) < 0.7 * len(plan.clusters)
 
 
 MOVES = [
