@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from flowcore.backends.cuda.switches import cudnn as cudnn
 from flowcore.compiler.plan import Generator, Plan
@@ -12,6 +13,9 @@ from flowcore.compiler.plan import Generator, Plan
 if TYPE_CHECKING:
     from flowcore.backends.cpu.backend import CpuBackend
     from flowcore.backends.cuda.driver import Driver
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Launch(Protocol):
@@ -34,8 +38,19 @@ def cpu_backend() -> CpuBackend:
     return CpuBackend(host())
 
 
-@cache
-def cuda_driver(index: int) -> Driver:
+def once(make: Callable[[K], V]) -> Callable[[K], V]:
+    """Like `cache`, but threads that ask at the same time also get one object."""
+    made, lock = cache(make), threading.RLock()
+
+    def get(key: K) -> V:
+        with lock:
+            return made(key)
+
+    return cache(get)
+
+
+@once
+def cuda_driver(index: Any) -> Driver:
     from flowcore.backends.cuda.driver import Driver
 
     return Driver(index)

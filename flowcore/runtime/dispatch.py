@@ -9,7 +9,7 @@ import numpy as np
 from flowcore.compiler.kernel import Layout
 from flowcore.devices import CPU, Device
 from flowcore.ir import make_node
-from flowcore.ops import pointwise, views
+from flowcore.ops import pointwise, sources, views
 from flowcore.ops.record import Family, Op
 from flowcore.runtime.array import Array, GpuArray, HostArray, Spec, is_dense
 from flowcore.runtime.executable import Executable, check_writeable
@@ -19,6 +19,8 @@ from flowcore.symbolic.index import make_axes, position
 Value: TypeAlias = Array | Lazy
 
 CACHED_PLANS = 1024
+FILLED_ON_HOST = 1 << 14
+"""A GPU array of more elements is filled with one number by a kernel, which is worth compiling."""
 
 
 def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any], device: Device = CPU) -> Value:
@@ -29,6 +31,10 @@ def apply(op: Op, values: Sequence[Any], attrs: dict[str, Any], device: Device =
         node = make_node(op, *[value.node for value in values], **attrs)
         return Lazy(trace, node, device, values[0].storage if op.family is Family.VIEW else None)
     shape = op.shape(*[value.shape for value in values], **attrs)
+    if op is sources.full and device is not CPU:
+        filled, number = GpuArray.empty(shape, attrs["dtype"], device), apply(op, (), {**attrs, "shape": ()})
+        write(filled, apply(views.expand, [number], {"shape": shape}))
+        return filled
     if (device is CPU and not op.slow_in_numpy) or op.family is Family.SOURCE:
         with np.errstate(all="ignore"):
             result = np.asarray(op.numpy(*[value.values for value in values], **attrs))
@@ -52,6 +58,9 @@ def write(target: Any, source: Any) -> None:
         target.trace.write(target, source.node)
     elif isinstance(target, HostArray):
         np.copyto(target.values, source.numpy())
+    elif source.device is CPU and not any(source.spec.strides) and source.values.size > FILLED_ON_HOST:
+        number = HostArray(np.array(source.values.flat[0])).to(target.device)
+        _copy_plan(target.spec, number.spec).run([target, number])
     elif source.device is CPU and is_dense(target.shape, target.spec.strides):
         target.upload(source.values)
     else:
@@ -92,5 +101,5 @@ def _plan(op: Op, specs: tuple[Spec, ...], attrs: tuple[tuple[str, Any], ...]) -
 @lru_cache(CACHED_PLANS)
 def _copy_plan(target: Spec, source: Spec) -> Executable:
     trace = Trace("copy")
-    trace.write(trace.argument(target), trace.argument(source).node)
+    trace.write(trace.argument(target), make_node(views.expand, trace.argument(source).node, shape=target.shape))
     return Executable(trace, [], guarded=False)

@@ -361,6 +361,15 @@ def test_a_large_upload_goes_in_pieces(gpu, monkeypatch):
     assert_close([cuda(values)], [values], 0)
 
 
+@pytest.mark.parametrize("size", [5, 20_000])
+def test_filling_with_a_number(size, gpu):
+    filled = flow.full((3, size), 7, dtype=flow.int16, device="cuda")
+    filled[1:, ::2] = -1
+    expected = np.full((3, size), 7, np.int16)
+    expected[1:, ::2] = -1
+    assert_close([filled], [expected])
+
+
 # Exchange
 
 

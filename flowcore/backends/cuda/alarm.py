@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowcore.backends import Launch
+from flowcore.backends import Launch, once
 from flowcore.dtypes import DType, bool_
 
 if TYPE_CHECKING:
@@ -79,4 +78,4 @@ class Alarm:
             raise error
 
 
-alarm_of = cache(Alarm)
+alarm_of = once(Alarm)

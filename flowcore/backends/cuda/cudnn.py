@@ -45,8 +45,9 @@ def describe(cudnn: Any, handle: int, problem: Problem) -> tuple[Any, list[Any]]
     geometry = {name: list(getattr(problem.conv, name)) for name in ("padding", "stride", "dilation")}
     result = getattr(graph, method)(**dict(zip(names, operands, strict=True)), **geometry)
     result.set_output(True).set_data_type(stored).set_dim(list(wanted.shape)).set_stride(list(wanted.strides))
+    tensors = [tensor.set_uid(uid) for uid, tensor in enumerate((*operands, result), 1)]
     graph.validate()
-    return graph, [*operands, result]
+    return graph, tensors
 
 
 class Cudnn:

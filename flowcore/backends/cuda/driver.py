@@ -21,6 +21,8 @@ from flowcore.backends.cuda.install import OutOfMemoryError, explain
 from flowcore.backends.host import get_num_threads
 
 ENTRY = "kernel"
+OPTIONS = ("--fmad=false",)
+"""A product and a sum are fused only where a formula says so, as on the CPU."""
 BLOCK = 256
 """The threads in a block of every kernel."""
 MAX_IN_FLIGHT = 32
@@ -158,17 +160,19 @@ class Driver:
     def compile(self, sources: Sequence[str]) -> list[Any]:
         """NVRTC releases the GIL, so new kernels compile side by side. CuPy also keeps them on disk."""
 
-        def build(source: str) -> None:
-            kernel = self._cupy.RawKernel(source, ENTRY)
+        def build(source: str) -> Any:
+            kernel = self._cupy.RawKernel(source, ENTRY, OPTIONS)
             with self._device:
                 kernel.compile()
-            self._kernels[source] = kernel
+            return self._kernels.setdefault(source, kernel)
 
         _check_not_forked()
-        if new := [source for source in dict.fromkeys(sources) if source not in self._kernels]:
+        if len(new := set(sources) - self._kernels.keys()) > 1:
             with ThreadPoolExecutor(get_num_threads()) as threads:
-                list(threads.map(build, new))
-        return [self._kernels[source] for source in sources]
+                for source in new:
+                    threads.submit(build, source)
+        # NVRTC's own start-up can fail in a race, so what failed there is tried again alone, and raises here.
+        return [self._kernels.get(source) or build(source) for source in sources]
 
     # The rest is called with the driver entered.
 

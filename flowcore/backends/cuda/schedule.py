@@ -10,6 +10,8 @@ from flowcore.compiler.plan import Code
 from flowcore.symbolic.index import Axis, Index, position
 
 WARP = 32
+SECTOR_BYTES, LINE_BYTES = 32, 128
+"""The least that a load fetches, and what it fetches best."""
 THREADS_PER_PROCESSOR = 1024
 """About how many keep a multiprocessor busy while some of them wait for memory."""
 MAX_TERMS = 4096
@@ -34,13 +36,22 @@ def schedule(kernel: Kernel, layouts: Layouts, processors: int) -> list[Code]:
     if (fold := kernel.fold) is None:
         return [vectors.emit(flat, layouts)]
 
-    steps = strides([*axes, *fold.axes], read or guide, layouts)
+    read = read or guide
+    steps = strides([*axes, *fold.axes], read, layouts)
     # Where a result's terms are neighbours in memory, so are the threads that share it.
     along = bool(fold.axes) and min(steps, key=steps.__getitem__) in fold.axes
     wanted = max(busy // item.size, fold.length // MAX_TERMS, WARP * (along and not kernel.is_contraction))
     sharers = _power_of_two(min(wanted, fold.length // 4))
-    team = min(sharers, BLOCK if along else BLOCK // _power_of_two(min(item.size, max(WARP // lane.size, 8))))
-    parts = min(sharers // team, fold.length // (team * 8)) if fold.length > team * SPLIT_TERMS else 1
+
+    def team_for(nbytes: int) -> int:
+        """The largest team that leaves a block enough neighbouring items to read `nbytes` in one piece."""
+        neighbours = 1 if along else min(item.size, nbytes // (lane.size * read.buffer.dtype.itemsize), WARP)
+        return min(sharers, BLOCK // _power_of_two(neighbours))
+
+    team, parts = team_for(SECTOR_BYTES), 1
+    if fold.length > team * SPLIT_TERMS:
+        team = team_for(LINE_BYTES)
+        parts = min(sharers // team, fold.length // (team * 8))
     terms = sorted(fold.axes, key=steps.__getitem__, reverse=True)
     if team > 1:
         term = Axis("term", fold.length)
@@ -55,17 +66,20 @@ def schedule(kernel: Kernel, layouts: Layouts, processors: int) -> list[Code]:
 
 def _vector(kernel: Kernel, axes: list[Axis], guide: Element, layouts: Layouts, busy: int) -> tuple[Axis, Axis]:
     """The axes over threads, and over the neighbouring results that each takes, if `guide` can move them as one."""
-    work = size(axes) * (kernel.fold.length // 4 + 1 if kernel.fold else 1)
-    widest = 8 if min(element.buffer.dtype.itemsize for element in (guide, *kernel.elements[:1])) <= 2 else 4
-    for width in (8, 4, 2):
+    count, fold = size(axes), kernel.fold
+    # A fold's lanes stay within one row, so that they share its guards and index arithmetic.
+    row = axes[-1].size if fold and axes else count
+    narrowest = min(e.buffer.dtype.itemsize for e in (guide, *kernel.elements) if e is guide or e.buffer.size >= count)
+    for width in (8, 4, 2) if narrowest <= 2 else (4, 2):
         short = width * (len(kernel.step) + len(kernel.body)) <= MAX_UNROLLED
-        if width <= widest and short and not size(axes) % width and work >= width * busy // 4 and not kernel.serial:
-            item, lane = Axis("item", size(axes) // width), Axis("lane", width)
+        enough = count * fold.length >= busy if fold else count // width >= busy // 4
+        if short and enough and not row % width and not kernel.serial:
+            item, lane = Axis("item", count // width), Axis("lane", width)
             probe = Kernel("", (), ((guide, total(guide.buffer.dtype)),))
             ((moved, _),) = flatten(probe, (axes, Index.of(item) * width + Index.of(lane))).stores
             if vectors.is_vector(moved, layouts, lane):
                 return item, lane
-    return Axis("item", size(axes)), Axis("lane", 1)
+    return Axis("item", count), Axis("lane", 1)
 
 
 def _tiled(kernel: Kernel, sides: tiles.Sides, layouts: Layouts, processors: int) -> list[Code]:

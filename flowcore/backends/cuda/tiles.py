@@ -58,6 +58,7 @@ def emit(kernel: Kernel, layouts: Layouts, shape: tuple[int, int], parts: int = 
     (batch, row, column), (term,) = kernel.axes, kernel.fold.axes
     down, across = -(-row.size // shape[0]), -(-column.size // shape[1])
     blocks, number = parts * batch.size * down * across, c_type(kernel.fold.start.dtype)
+    fma = "fmaf" if number == "float" else "fma"
     i, j = Axis("i", shape[0] // SIDE), Axis("j", shape[1] // SIDE)
     operands = kernel.fold.step.arguments[:2]
     by_row, by_column = operands[::-1] if row in loads(walk(operands[1:]))[0].axes else operands
@@ -76,7 +77,7 @@ def emit(kernel: Kernel, layouts: Layouts, shape: tuple[int, int], parts: int = 
         _stage(writer, by_column, "columns", column, "left", shape[1], row)
         writer.line("__syncthreads();")
         with writer.loop(Axis("k", DEPTH), unroll=8), writer.loop(i, unroll=i.size), writer.loop(j, unroll=j.size):
-            writer.line("total[i][j] += rows[k][y + i] * columns[k][x + j];")
+            writer.line(f"total[i][j] = {fma}(rows[k][y + i], columns[k][x + j], total[i][j]);")
         writer.line("__syncthreads();")
     with writer.loop(i, unroll=i.size), writer.loop(j, unroll=j.size):
         writer.declare(row="top + y + i", column="left + x + j")

@@ -10,7 +10,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from flowcore.backends import once
 from flowcore.backends.cuda.cublas import Cublas
 from flowcore.backends.cuda.cudnn import Cudnn
 from flowcore.backends.cuda.driver import Driver, Work
@@ -115,7 +115,7 @@ class Judge:
         return cache_folder() / f"{key}.json"
 
 
-judge_of = cache(Judge)
+judge_of = once(Judge)
 
 
 class _Bench:
@@ -171,9 +171,10 @@ class _Bench:
         for work in works:  # A library may set things up on its first call, which a capture would refuse.
             work(driver.stream)
         self._fill(buffer, result, np.full(SAMPLE, math.nan))
-        graph = driver.capture(works * REPEATS)
+        repeats = REPEATS if self.problem.timed else 1
+        graph = driver.capture(works * repeats)
         # The first launch also uploads the graph, and hides the host's time for the second.
-        seconds = min(driver.time([graph.launch] * 2)) / REPEATS
+        seconds = min(driver.time([graph.launch] * (2 if self.problem.timed else 1))) / repeats
         count = min(SAMPLE, buffer.size)
         samples = np.empty((3, count), buffer.dtype)
         for number, sample in enumerate(samples):
