@@ -1,7 +1,7 @@
 # Each target sets up its own virtual environment under .venv, and again when pyproject.toml changes.
 PYTHON ?= python3
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-peers test-cuda-emulated gpu lint bench
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python -m recipes.lenet --sample
@@ -11,6 +11,14 @@ test: .venv/test/ready
 
 test-peers: .venv/peers/ready
 	.venv/peers/bin/python -m pytest tests/peers
+
+test-cuda-emulated: .venv/cuda/ready
+	CI=true .venv/cuda/bin/python -m pytest tests/emulator/prove_*.py tests/flowcore/test_cuda*.py
+
+# On a real GPU, with the Python that is installed. PART is checks, suite, small, resnet or cifar.
+PART ?= checks
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(PART)
 
 lint: .venv/test/ready
 	.venv/test/bin/ruff check
@@ -23,6 +31,7 @@ bench: .venv/peers/ready
 # The demo gets the CuPy that fits the NVIDIA driver, if there is one.
 .venv/demo/ready: EXTRAS = $(shell $(PYTHON) flowcore/backends/cuda/install.py)
 .venv/test/ready: EXTRAS = [test,lint]
+.venv/cuda/ready: EXTRAS = [test,test-cuda]
 .venv/peers/ready: EXTRAS = [test,peers]
 
 .venv/%/ready: pyproject.toml

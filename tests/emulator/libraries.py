@@ -98,6 +98,20 @@ def cublas(machine):
     )
 
 
+def _convolve(op, conv, a, b):
+    """As the op's own NumPy function, but by matrix products, which are many times faster."""
+    if op is products.conv2d_input_grad:
+        padded = conv.pad(np.zeros(conv.images))
+        terms = np.einsum("ngoyx,gochw->ngcyxhw", conv.by_group(a, 1), conv.by_group(b, 0), optimize=True)
+        for tap in np.ndindex(conv.weights[2:]):
+            conv.windows(padded)[..., *tap] += terms[..., *tap]
+        return padded[..., conv.padding[0] :, conv.padding[1] :][..., : conv.images[2], : conv.images[3]]
+    windows = conv.windows(conv.pad(a))
+    if op is products.conv2d:
+        return np.einsum("ngcyxhw,gochw->ngoyx", windows, conv.by_group(b, 0), optimize=True).reshape(conv.output)
+    return np.einsum("ngcyxhw,ngoyx->gochw", windows, conv.by_group(b, 1), optimize=True).reshape(conv.weights)
+
+
 data_type = enum.Enum("data_type", {"HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64"})
 numerical_note = enum.Enum("numerical_note", "TENSOR_CORE DOWN_CONVERT_INPUTS NONDETERMINISTIC")
 behavior_note = enum.Enum("behavior_note", "RUNTIME_COMPILATION")
@@ -129,6 +143,9 @@ class tensor:
 
     def set_data_type(self, data_type):
         return self._set(_data_type=data_type)
+
+    def set_uid(self, uid):
+        return self
 
     def set_dim(self, dim):
         return self._set(_dim=dim)
@@ -229,7 +246,7 @@ def cudnn(machine):
 
             def compute():
                 ctypes.memset(workspace, 0xFF, nbytes)
-                return self._op.numpy(_widen(a, tf32), _widen(b, tf32), conv=conv)
+                return _convolve(self._op, conv, _widen(a, tf32), _widen(b, tf32))
 
             machine.call_library("cuDNN", streams[handle], addresses, compute, result)
 
