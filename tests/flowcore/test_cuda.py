@@ -12,6 +12,7 @@ import pytest
 
 import flowcore as flow
 from flowcore import nn
+from flowcore.backends import store
 from flowcore.backends.cuda import alarm, backend, driver, install, launch, products, trials
 from flowvision.models import LeNet
 from tests.conftest import REAL_GPU
@@ -139,6 +140,7 @@ def test_many_updates_run_side_by_side(gpu, monkeypatch):
     monkeypatch.setattr(launch, "SIDE_BY_SIDE", 2)
     steps = twins(nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 2)))
     assert_close(*[[*[step(X, Y) for _ in range(5)], *step.model.parameters()] for step in steps])
+    assert steps[0]._recordings[0][1].executable._launch.state_writers >= 4
 
 
 @emulated
@@ -260,7 +262,7 @@ def test_a_library_that_fails_loses_and_the_reason_shows(name, fault, reason, li
     monkeypatch.setitem(libraries.faults, name, fault)
     text = sources(multiply(name))
     assert "Runs as" not in text and " is not used: " in text and reason in text
-    assert not list(trials.cache_folder().glob("*.json"))
+    assert not list(store.cache_folder().glob("*.timings"))
 
 
 @emulated
@@ -282,9 +284,9 @@ def test_a_choice_is_stored_and_a_damaged_file_is_replaced(name, libraries):
         return libraries.counts["capture"] - 1
 
     assert [trials_in_a_new_process() for _ in range(2)] == [2, 0]
-    (path,) = trials.cache_folder().glob("*.json")
-    for damage in ("{", '{"generated": 1, "gone": 0}', "[]"):
-        path.write_text(damage)
+    (path,) = store.cache_folder().glob("*.timings")
+    for damage in (lambda: path.write_text("{"), lambda: store.write(path.name, b'{"generated": 1, "gone": 0}')):
+        damage()
         assert [trials_in_a_new_process() for _ in range(2)] == [2, 0]
 
 

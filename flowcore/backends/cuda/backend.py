@@ -11,7 +11,7 @@ from flowcore.backends.cuda.problem import Routine
 from flowcore.backends.cuda.products import Route, Router
 from flowcore.backends.cuda.schedule import schedule
 from flowcore.backends.cuda.trials import GENERATED, Verdict, judge_of
-from flowcore.compiler.kernel import Element, Kernel, Layouts, total
+from flowcore.compiler.kernel import Element, Kernel, Layouts, loads, total
 from flowcore.compiler.plan import Code, Plan
 from flowcore.symbolic.scalar import Scalar
 
@@ -27,6 +27,8 @@ class CudaBackend:
         self.driver, self.replayed = driver, replayed
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
+        # Left to the end, the updates of state can run side by side.
+        kernels = sorted(kernels, key=lambda kernel: _writes_state(kernel, layouts))
         lay_out(kernels, layouts)
         routes, judge = list(map(Router(layouts).route, kernels)), judge_of(self.driver)
         judge.decide(route.problem for route in routes if route)
@@ -56,6 +58,12 @@ class CudaBackend:
 
     def load(self, plan: Plan) -> LoadedPlan:
         return LoadedPlan(plan, self.driver, self.replayed and len(plan.codes) > 1)
+
+
+def _writes_state(kernel: Kernel, outside: Layouts) -> bool:
+    """Such a kernel also reads what it replaces, to keep that if the alarm is set. No later kernel reads it."""
+    stored = [element for element, _ in kernel.stores]
+    return not kernel.serial and any(e.buffer in outside and e in loads(kernel.body) for e in stored)
 
 
 def _pays(verdict: Verdict, routine: Routine, extras: Sequence[Kernel]) -> bool:

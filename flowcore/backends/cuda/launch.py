@@ -83,7 +83,7 @@ class LoadedPlan:
         self.arguments = {slot for slot in self.spans if slot < count}
         self.written: set[int] = set().union(*stored)
         self.aligned = slots(buffer for code in plan.codes for buffer in code.detail.aligned) & self.arguments
-        # They come last, and none reads what another writes.
+        # Those at the end. The compiler sees to it that none reads what another writes.
         self.state_writers = sum(1 for _ in itertools.takewhile(self.arguments.intersection, reversed(stored)))
 
         self.calls = 0

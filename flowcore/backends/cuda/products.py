@@ -1,7 +1,6 @@
 """Takes a contraction apart for a library: copies that put its operands in shape, the bare product, the epilogue."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from flowcore.backends.cuda import cublas, switches
@@ -9,7 +8,7 @@ from flowcore.backends.cuda.layouts import CHANNELS_LAST, ordered
 from flowcore.backends.cuda.problem import Problem
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, Product
 from flowcore.compiler.partition import everywhere
-from flowcore.dtypes import Shape, float32, is_float
+from flowcore.dtypes import Shape, float32, is_float, widened
 from flowcore.ir import Node
 from flowcore.ops.pointwise import broadcast_position
 from flowcore.symbolic.index import Index, make_axes, unravel
@@ -124,13 +123,8 @@ class Router:
         stored = (e.buffer for e, value in kernel.stores if is_product(value) and self._lies_as(e.load(), layout))
         result = next(stored, Buffer(node.shape, node.dtype))
         self.layouts.setdefault(result, layout)
-        new: dict[Scalar, Scalar] = {}
-        for scalar in kernel.body:
-            if scalar.instruction == "total":
-                new[scalar] = Element(result, everywhere(node.shape)).load().cast(scalar.dtype)
-            else:
-                new[scalar] = replace(scalar, arguments=tuple(new[argument] for argument in scalar.arguments))
-        stores = tuple((element, new[value]) for element, value in kernel.stores if element.buffer is not result)
+        rest = kernel.given_total(Element(result, everywhere(node.shape)).load().cast(widened(node.dtype)))
+        stores = tuple((element, value) for element, value in rest.stores if element.buffer is not result)
         return result, [Kernel(f"{kernel.name}_epilogue", kernel.axes, stores)] * bool(stores)
 
 

@@ -4,20 +4,18 @@ A routine counts only if it runs under capture and agrees with that kernel. What
 loses, and the reason is kept. Timings are stored in `FLOW_CACHE`, so a problem is tried once for each kind of GPU.
 """
 
-import hashlib
 import json
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flowcore.backends import once
+from flowcore.backends import once, store
 from flowcore.backends.cuda.cublas import Cublas
 from flowcore.backends.cuda.cudnn import Cudnn
 from flowcore.backends.cuda.driver import Driver, Work
@@ -26,7 +24,6 @@ from flowcore.backends.cuda.install import install_command
 from flowcore.backends.cuda.launch import bind, compile_codes
 from flowcore.backends.cuda.problem import Library, Problem, Routine
 from flowcore.backends.cuda.schedule import schedule
-from flowcore.backends.store import cache_folder
 from flowcore.compiler.kernel import Buffer, Layouts
 from flowcore.compiler.lower import lower
 from flowcore.compiler.partition import Cluster
@@ -95,24 +92,21 @@ class Judge:
                 self.verdicts[problem] = verdict = bench.try_routines(_distinct(library, problem))
                 # A failure may be a passing one, such as a lack of memory.
                 if problem.timed and not verdict.failures:
-                    with suppress(OSError):
-                        cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-                        self._path(problem, library).write_text(json.dumps(verdict.seconds))
+                    store.write(self._file(problem, library), json.dumps(verdict.seconds).encode())
             if untried:
                 self.driver.empty_cache()
 
     def _recall(self, problem: Problem, library: Library) -> Verdict | None:
-        """A file that is missing or damaged, or names a routine that is gone, costs only another trial."""
-        with suppress(Exception):
-            seconds = {name: float(x) for name, x in json.loads(self._path(problem, library).read_bytes()).items()}
+        """If the stored routine cannot be made again, the problem only needs another trial."""
+        if stored := store.read(self._file(problem, library)):
+            seconds = json.loads(stored)
             best = min(seconds.keys() - {GENERATED}, key=seconds.__getitem__)
-            routine = next(routine for routine in _distinct(library, problem) if routine.name == best)
-            return Verdict(routine, {GENERATED: seconds[GENERATED], **seconds}, {})
+            with suppress(Exception):
+                return Verdict(next(r for r in _distinct(library, problem) if r.name == best), seconds, {})
         return None
 
-    def _path(self, problem: Problem, library: Library) -> Path:
-        key = hashlib.sha256(repr((FORMAT, self.driver.name, library.version, problem)).encode()).hexdigest()
-        return cache_folder() / f"{key}.json"
+    def _file(self, problem: Problem, library: Library) -> str:
+        return f"{store.key(FORMAT, self.driver.name, library.version, problem)}.timings"
 
 
 judge_of = once(Judge)
