@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowcore import cuda, dtypes, functions, nn, optim, utils
+from flowcore import cuda, distributed, dtypes, functions, nn, optim, utils
 from flowcore.backends.host import get_num_threads, set_num_threads
 from flowcore.checkpoints import load, save
 from flowcore.cuda import default_device
@@ -66,6 +66,7 @@ __all__ = [
     "cuda",
     "default_device",
     "device",
+    "distributed",
     "double",
     "empty",
     "empty_like",

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-HEAVY = {"llvmlite", "ml_dtypes", "cupy", "requests", "torch", "jax"}
+HEAVY = {"llvmlite", "ml_dtypes", "cupy", "requests", "torch", "jax", "mpi4py", "matplotlib"}
 
 # The engine from the bottom up. A module imports only from its own layer and those before it.
 LAYERS = (
-    "dtypes ordering trees devices symbolic ops ir compiler backends cuda runtime tensors functions checkpoints "
-    "optim nn utils"
+    "dtypes ordering trees devices symbolic ops ir compiler backends cuda distributed runtime tensors functions "
+    "checkpoints optim nn utils"
 )
 
 

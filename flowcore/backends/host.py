@@ -16,8 +16,12 @@ def host_memory(nbytes: int) -> tuple[NDArray[np.uint8], int]:
     return memory[skip : skip + nbytes], address + skip
 
 
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(usable_cores())
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(wanted), cores) if wanted.isdecimal() and int(wanted) else cores
 

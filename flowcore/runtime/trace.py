@@ -18,6 +18,8 @@ from flowcore.ir import Node, Program, make_node
 from flowcore.ops import pointwise
 from flowcore.runtime.array import Array, Spec, Storage
 
+_STREAM_LENGTH = 2**40
+
 
 class Lazy:
     """The value that a tensor has at this point of a trace."""
@@ -57,6 +59,8 @@ class Trace:
         self.key: Node | None = None
         """The argument that holds the generator's next key. It is made for the first of `draws`."""
         self.draws = 0
+        self.stream = 0
+        """Traces that differ in this draw different numbers from one generator. Each rank has its own."""
         self.gradients: dict[Any, Any] = {}
         """`.grad` of each tensor. The eager ones are neither seen nor touched."""
         self.captures: dict[Any, tuple[Array, Node]] = {}
@@ -82,7 +86,7 @@ class Trace:
         """Return the first key of a run, and how many draws the run has made before this one."""
         self.key = self.key or self.argument(Spec((), int64, (), CPU)).node
         self.draws += 1
-        return self.arguments[self.key], self.draws - 1
+        return self.arguments[self.key], self.draws - 1 + self.stream * _STREAM_LENGTH
 
     def check(self, culprit: Lazy, message: str) -> None:
         self.checks.append(Check(culprit.node, message))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flowcore import dtypes, trees
-from flowcore.nn.graph import log, reports, step
+from flowcore.nn.graph import log, parallel, reports, step
 from flowcore.nn.graph.amp import GradScaler
 from flowcore.nn.graph.recording import Recording
 from flowcore.nn.graph.state import Parts
@@ -63,6 +63,7 @@ class Graph:
         """The inputs of the last call, and how many such calls in a row have had to trace."""
         self._reason = "it has not been called"
         self._verbosity = 0
+        self._ranks_agree = False
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the outputs from lazy tensors. To train, also call `backward()` on the loss."""
@@ -135,6 +136,9 @@ class Graph:
         stage = _BUILD
         try:
             with _locks.setdefault(self, threading.Lock()):
+                if self.config.data_parallel and not self._ranks_agree:
+                    parallel.adopt_first_ranks_state(self._modules().values(), self._trained())
+                    self._ranks_agree = True
                 leaves, structure = trees.flatten({**dict(enumerate(args)), **kwargs})
                 inputs = [array_of(leaf) for leaf in leaves if is_array(leaf)]
                 key = self._key(leaves, structure, [array.spec for array in inputs])
@@ -200,7 +204,8 @@ class Graph:
     def _key(self, leaves: list[Any], structure: trees.Structure, specs: list[Spec]) -> _Key:
         types = [(x._requires_grad, not x.grad_fn) if isinstance(x, Tensor) else type(x) for x in leaves]
         optimizers = [(optimizer._refresh(), step.clipping(optimizer)) for optimizer in self._optimizers]
-        config = (str(self.config.amp_dtype or ""), self.config.accumulation_steps, self._active_scaler())
+        amp, steps = str(self.config.amp_dtype or ""), self.config.accumulation_steps
+        config = (amp, steps, self.config.data_parallel, self._active_scaler())
         return _Key(structure, types, specs, autograd.mode.recording, optimizers, config)
 
     def _find(self, key: _Key) -> Recording | None:

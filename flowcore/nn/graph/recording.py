@@ -8,6 +8,7 @@ from flowcore.ir import Node
 from flowcore.nn.graph.tracer import Tracer
 from flowcore.nn.graph.watch import Watch
 from flowcore.runtime.array import Array
+from flowcore.runtime.exchange import Exchange
 from flowcore.runtime.executable import Executable
 from flowcore.tensors.tensor import Tensor
 
@@ -17,7 +18,10 @@ class Recording:
 
     def __init__(self, tracer: Tracer) -> None:
         trace, outputs = tracer.trace, tracer.outputs
-        self.executable = Executable(trace, [output for output in outputs if output is not None])
+        self._exchange = None if tracer.cut is None else Exchange(tracer.cut)
+        self._final = Executable(trace, [output for output in outputs if output is not None])
+        self.executable = self._exchange.executable if self._exchange else self._final
+        """The one that runs `build`."""
         self.input_paths, self.input_lines, self.output_lines = (
             tracer.input_paths,
             tracer.input_lines,
@@ -52,6 +56,7 @@ class Recording:
         return dict(zip(self.executable.plan.program.arguments, self.input_paths, strict=False)) | held
 
     def run(self, inputs: list[Array]) -> Any:
-        results = iter(self.executable.run(inputs + [self._arrays[n] for n in self._distinct]))
+        arguments = inputs + [self._arrays[n] for n in self._distinct]
+        results = iter(self._final.run(self._exchange.run(arguments) if self._exchange else arguments))
         leaves = [Tensor._wrap(next(results)) if present else None for present in self._present]
         return trees.unflatten(self._structure, leaves)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from flowcore import dtypes
+from flowcore import distributed, dtypes
 from flowcore.dtypes import DType
 from flowcore.nn.graph.amp import GradScaler
 from flowcore.nn.utils import clip_grad_norm_
@@ -25,12 +25,17 @@ class Config:
 
     amp_dtype: DType | None = None
     accumulation_steps: int = 1
+    data_parallel: bool = False
 
     def enable_amp(self, mode: bool = True, *, dtype: DType = dtypes.float16) -> None:
         """Compute convolutions and matrix products in `dtype`. Weights and their updates stay float32."""
         if not dtypes.is_half(dtype := dtypes.checked(dtype)):
             raise ValueError(f"enable_amp: expected float16 or bfloat16, got {dtype}")
         self.amp_dtype = dtype if mode else None
+
+    def enable_data_parallel(self, mode: bool = True) -> None:
+        """Under `mpiexec`, each rank calls the graph with its part of a batch, and all update as for the whole."""
+        self.data_parallel = mode and distributed.get_world_size() > 1
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """A call then splits its batch `value` ways, runs `build` on each part, and updates once."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
-from flowcore import trees
+from flowcore import distributed, trees
 from flowcore.devices import CPU, Device
-from flowcore.nn.graph import log, step
+from flowcore.nn.graph import log, parallel, step
 from flowcore.nn.graph.watch import Watch
 from flowcore.runtime.array import Array, HostArray
 from flowcore.runtime.dispatch import move
+from flowcore.runtime.exchange import Cut
 from flowcore.runtime.trace import Lazy, Trace, tracing
 from flowcore.tensors.creation import is_array
 from flowcore.tensors.tensor import Tensor
@@ -29,6 +30,8 @@ class Tracer:
     outputs: list[Lazy | None]
     structure: trees.Structure
     """Of the outputs."""
+    cut: Cut | None = None
+    """Under data parallelism, what comes before the update. `trace` then holds only the rest."""
 
     def __init__(self, graph: Graph, leaves: list[Any], structure: trees.Structure) -> None:
         self._graph, self._input_structure = graph, structure
@@ -39,6 +42,7 @@ class Tracer:
         self.input_paths = [path for path, leaf in zip(paths, leaves, strict=True) if leaf is not None]
         device, trained, scaler = self._device(leaves, watch), graph._trained(), graph._active_scaler()
         inputs = [None if leaf is None else self._lazy(leaf, device) for leaf in leaves]
+        self.trace.stream = distributed.get_rank() if graph.config.data_parallel else 0
 
         with tracing(self.trace), log.logging_calls(graph._modules()) if graph._verbosity else nullcontext():
             if scaler is not None:
@@ -48,6 +52,8 @@ class Tracer:
             self.output_lines = self._check_leaves(self._output_paths, outputs, False)
             computed = [new for new, old in zip(inputs, leaves, strict=True) if getattr(old, "grad_fn", None)]
             self._check_build(watch, computed, trained)
+            if graph.config.data_parallel and trained:
+                self.cut = parallel.average(self.trace, graph._modules().values(), trained, inputs, outputs)
             step.update(self.trace, graph._optimizers, scaler)
         # The optimizers' state is watched from here on, since tracing is what creates it.
         held = [(o.state, *[group["params"] for group in o.param_groups]) for o in graph._optimizers]
