@@ -312,6 +312,10 @@ class LoaderIterator:
             stats.waited += now - asked
             stats.elapsed = now - self._began
 
+    def close(self) -> None:
+        """Break off the epoch and end its workers, even if a traceback still refers to this iterator."""
+        self._abandon()
+
     def _next_reply(self) -> Reply:
         if self._failed:
             raise RuntimeError("DataLoader: this epoch ended with an error. Iterate the loader again.")

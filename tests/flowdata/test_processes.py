@@ -129,6 +129,14 @@ def test_a_finished_epoch_leaves_nothing_not_even_a_zombie(lingers):
     assert set(os.listdir("/proc/self/fd")) <= descriptors
 
 
+def test_closing_an_iterator_ends_its_workers():
+    batches = iter(DataLoader(stalls_after(0), num_workers=2))
+    pids = worker_pids()
+    batches.close()
+    assert len(pids) == 2
+    assert all_end_within(0, pids)
+
+
 def test_a_timeout_leaves_nothing():
     batches = iter(DataLoader(stalls_after(-1), num_workers=2, timeout=0.1, persistent_workers=True))
     pids = worker_pids()
