@@ -36,7 +36,7 @@ def save(obj: Any, f: File) -> None:
     encoder = _Encoder()
     tree = encoder.encode(obj, ())
     note = {"version": VERSION, "crc32": _checksum(tree, encoder.arrays), "tree": tree}
-    _replace(path, safetensors.numpy.save(encoder.arrays, {"flowcore": json.dumps(note)}))
+    replace_file(path, safetensors.numpy.save(encoder.arrays, {"flowcore": json.dumps(note)}))
 
 
 def load(
@@ -159,7 +159,7 @@ def _checksum(tree: Any, arrays: Arrays) -> int:
     return total
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """Put `content` on the disk beside `path`, and only then give it that name."""
     path = path.resolve()  # A link stays a link.
     if not path.parent.is_dir():
