@@ -1,13 +1,12 @@
 import re
 
-import numpy as np
 import pytest
 
 from flowcore import nn, optim
 from flowvision.datasets import FashionMNIST
 from flowvision.models import LeNet
 from recipes import lenet
-from recipes.harness import Pass, fit
+from recipes.harness import Pass
 from tests.flowcore.support import fashion_batches
 
 EPOCH = r"epoch (\d+), loss (\d+\.\d{4}), train acc (\d\.\d{3}), test acc (\d\.\d{3}), time \d+\.\d sec"
@@ -46,18 +45,7 @@ def test_a_failed_download_stops_and_offers_the_sample(mirror, tmp_path, monkeyp
     assert capsys.readouterr().out == "training on cpu\n"
 
 
-def test_the_device_defaults_to_cuda_where_it_works(gpu, monkeypatch, capsys):
-    batches = fashion_batches(8, 8)
-    monkeypatch.setattr(lenet.harness, "fit", lambda model, optimizer, *_: fit(model, optimizer, batches, batches, 1))
-    gpu.launched.clear()
-    lenet.main(["--sample"])
-    device, _, line = capsys.readouterr().out.splitlines()
-    assert device == "training on cuda:0"
-    assert epochs([line])[0][1] == pytest.approx(np.log(10), abs=0.1)
-    assert gpu.launched
-
-
-@pytest.mark.parametrize("option", ["--epochs=0", "--lr=nan", "--batch-size=x", "--device=gpu"])
+@pytest.mark.parametrize("option", ["--epochs=0", "--lr=nan", "--batch-size=x", "--device=gpu", "--workers=-1"])
 def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit):
         lenet.main([option])

@@ -1,0 +1,38 @@
+"""Under `mpiexec` every rank runs the same script, and only rank 0 speaks or touches the run's files."""
+
+import sys
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from flowcore import distributed
+
+T = TypeVar("T")
+
+
+def is_first() -> bool:
+    return distributed.get_rank() == 0
+
+
+def say(text: str) -> None:
+    """Print a line, once for all ranks."""
+    if is_first():
+        print(text, flush=True)
+
+
+def stop(reason: str) -> NoReturn:
+    """End the program for a reason that all ranks have."""
+    sys.exit(reason if is_first() else 1)
+
+
+def on_first_rank(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0 and give all ranks its result. If it exits, they all do."""
+    result, reason = None, None
+    if is_first():
+        try:
+            result = action()
+        except SystemExit as error:
+            reason = str(error.code)
+    result, reason = distributed.broadcast_object((result, reason))
+    if reason is not None:
+        stop(reason)
+    return result  # type: ignore[return-value]
