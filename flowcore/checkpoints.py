@@ -141,13 +141,25 @@ def _read(path: Path) -> tuple[Any, Arrays]:
         if text is None:
             return ["dict", *[[name, ["tensor", name, str(CPU), False]] for name in arrays]], arrays
         note = json.loads(text)
-        if note["version"] != VERSION:
-            raise RuntimeError(f"load: {path} has format {note['version']}, and this is {VERSION}: upgrade flowcore")
-        if note["crc32"] != _checksum(note["tree"], arrays):
-            raise ValueError("its contents do not match their checksum")
-    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        if note["version"] == VERSION:
+            _verify(note, arrays)
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"load: {path} is damaged, cut short or not a safetensors file ({error})") from error
+    if note["version"] != VERSION:
+        raise RuntimeError(f"load: {path} has format {note['version']}, and this is {VERSION}: upgrade flowcore")
     return note["tree"], arrays
+
+
+def _verify(note: dict[str, Any], arrays: Arrays) -> None:
+    """Raises if the file is damaged, or if another writer gave it a tree that cannot be decoded. Copies nothing."""
+
+    def stand_in(name: str, saved_on: str) -> Tensor:
+        Device(saved_on)
+        return as_tensor(arrays[name])
+
+    if note["crc32"] != _checksum(note["tree"], arrays):
+        raise ValueError("its contents do not match their checksum")
+    _decode(note["tree"], arrays, stand_in)
 
 
 def _checksum(tree: Any, arrays: Arrays) -> int:

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import pickle
+import random
 import subprocess
 import sys
 
@@ -170,3 +171,31 @@ def test_mistakes_are_named_and_leave_no_file(mistake, error, message, path):
     with pytest.raises(error, match=message):
         mistake(path)
     assert not list(path.parent.iterdir())
+
+
+def test_fuzzed_metadata_loads_or_names_the_file(tmp_path):
+    path, draws = tmp_path / "fuzzed", random.Random(0)
+    flow.save({"a": flow.ones(2), "b": [1, (np.ones(2), None)], "i": flow.arange(2)}, path)
+    arrays, note = safetensors.numpy.load_file(path), safetensors.safe_open(path, "numpy").metadata()["flowcore"]
+    junk = [None, 1, True, "x", [], {}, ["dict", 1], ["dict", [[], 1]], ["array", []], ["tensor", "i", "cpu", True]]
+
+    def mutated(part):
+        if draws.random() < 0.1:
+            return draws.choice(junk)
+        if isinstance(part, dict):
+            return {key: mutated(child) for key, child in part.items()}
+        return list(map(mutated, part)) if isinstance(part, list) else part
+
+    notes = [mutated(json.loads(note)) for _ in range(200)]
+    for each in notes[::2]:
+        if isinstance(each, dict) and each:
+            each["crc32"] = flow.checkpoints._checksum(each["tree"], arrays)
+    messages = []
+    for text in ["[" * 100_000, *map(json.dumps, notes)]:
+        safetensors.numpy.save_file(arrays, path, {"flowcore": text})
+        try:
+            flow.load(path)
+        except (ValueError, RuntimeError) as error:
+            messages.append(str(error))
+    assert len(messages) > 100
+    assert all(message.startswith(f"load: {path}") for message in messages)
