@@ -21,7 +21,7 @@ Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 class Optimizer(ABC):
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        if isinstance(params, Tensor):
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise TypeError("an optimizer takes an iterable of parameters, such as model.parameters() or [tensor]")
         given: list[Any] = list(params)
         if not given:
@@ -55,7 +55,12 @@ class Optimizer(ABC):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]
         parameters = [given] if isinstance(given, Tensor) else list(given)
-        if not all(isinstance(parameter, Tensor) and parameter.grad_fn is None for parameter in parameters):
+        if odd := [type(parameter) for parameter in parameters if not isinstance(parameter, Tensor)]:
+            raise TypeError(
+                f"an optimizer of flowcore trains its tensors, got a {odd[0].__module__}.{odd[0].__name__}. "
+                "Pass model.parameters() of a model that is built from flowcore.nn"
+            )
+        if any(parameter.grad_fn is not None for parameter in parameters):
             raise TypeError("an optimizer trains only leaf tensors, such as those of model.parameters()")
         everything = [*self._parameters(), *parameters]
         if len(set(everything)) < len(everything):

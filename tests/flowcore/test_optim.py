@@ -12,6 +12,7 @@ OPTIMIZERS = [
     ("Adam", {"lr": 0.1}),
     ("Adam", {"lr": 0.1, "betas": (0.0, 0.5), "eps": 0, "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
     ("AdamW", {"lr": 0.1, "weight_decay": 0.3}),
+    ("Adadelta", {"rho": 0.5, "eps": 1e-2, "weight_decay": 0.1, "maximize": True}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True, "weight_decay": 0.1, "maximize": True}),
 ]
@@ -103,6 +104,8 @@ def test_half_parameters_get_float32_moments(half):
     [
         (lambda: make("Adam", {"betas": (0.9, 1.0)}), ValueError, "betas cannot be"),
         (lambda: make("AdamW", {"betas": 0.9}), ValueError, "two numbers"),
+        (lambda: make("Adadelta", {"rho": 2}), ValueError, "rho cannot be 2"),
+        (lambda: flow.optim.SGD(nn.Linear(1, 1).parameters), TypeError, r"model\.parameters\(\)"),
         (lambda: make("RMSprop", {"eps": -1}), ValueError, "eps cannot be -1"),
         (lambda: make("Adam", {"lr": "1e-3"}), TypeError, "lr must be a number"),
         (lambda: make("Adam", {}).load_state_dict(make("SGD", {}).state_dict()), ValueError, "not that of Adam"),

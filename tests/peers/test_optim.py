@@ -20,7 +20,7 @@ def test_optimizers_step_alike_and_take_over_pytorchs_state(kind, settings):
     assert list(ours.state_dict()["state"][0]) == list(theirs.state_dict()["state"][0])
 
 
-@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop"])
+@pytest.mark.parametrize("kind", ["SGD", "Adadelta", "Adam", "AdamW", "RMSprop"])
 def test_defaults(kind):
     assert make(kind, {}).defaults.items() <= make(kind, {}, torch).defaults.items()
 
