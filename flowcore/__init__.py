@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowcore import cuda, distributed, dtypes, functions, nn, optim, utils
+from flowcore import accelerator, autograd, cuda, distributed, dtypes, functions, nn, optim, utils
 from flowcore.backends.host import get_num_threads, set_num_threads
 from flowcore.checkpoints import load, save
 from flowcore.cuda import default_device
@@ -15,6 +15,7 @@ from flowcore.runtime.generator import Generator
 from flowcore.tensors.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from flowcore.tensors.creation import (
     TensorTuple,
+    TensorType,
     arange,
     as_tensor,
     empty,
@@ -48,21 +49,32 @@ from flowcore.tensors.random import (
 from flowcore.tensors.tensor import Tensor
 
 half, float, double, int, long = float16, float32, float64, int32, int64
+FloatTensor, DoubleTensor, LongTensor, BoolTensor = map(TensorType, (float32, float64, int64, bool))
+# For `memory_format=`, which has no effect: the compiler chooses layouts.
+channels_last, contiguous_format, preserve_format = "channels_last", "contiguous_format", "preserve_format"
 Size, concat = tuple, cat
 globals().update(functions.OF_METHODS)
 
 __all__ = [
+    "BoolTensor",
+    "DoubleTensor",
+    "FloatTensor",
     "Generator",
+    "LongTensor",
     "Size",
     "Tensor",
     "TensorTuple",
+    "accelerator",
     "amp",
     "arange",
     "as_tensor",
+    "autograd",
     "bernoulli",
     "bool",
     "cat",
+    "channels_last",
     "concat",
+    "contiguous_format",
     "cuda",
     "default_device",
     "device",
@@ -103,6 +115,7 @@ __all__ = [
     "ones_like",
     "optim",
     "pow",
+    "preserve_format",
     "rand",
     "rand_like",
     "randint",

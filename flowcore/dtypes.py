@@ -43,6 +43,8 @@ def is_supported(dtype: DType) -> bool:
 
 def checked(dtype: Any) -> DType:
     """Return `dtype` as one of ours."""
+    if type(dtype).__module__ == "torch":
+        raise TypeError(f"{dtype!r} is PyTorch's: use flowcore's {type(dtype).__name__} of the same name")
     result: DType = np.dtype(dtype)
     if not is_supported(result):
         raise TypeError(f"a tensor cannot hold {result}: convert the data to one of {', '.join(_NAMES)}")

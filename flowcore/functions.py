@@ -6,15 +6,16 @@ from typing import Any
 from flowcore.ops import pointwise
 from flowcore.tensors import arithmetic, joining
 from flowcore.tensors.creation import as_tensor
+from flowcore.tensors.methods import numpy_spelled
 from flowcore.tensors.tensor import Tensor
 
 _METHODS = """
-    abs add all allclose amax amin any argmax argmin argsort bmm ceil chunk clamp clip clone cumsum div dot eq equal
-    flatten flip floor floor_divide gather ge gt index_select is_floating_point isclose isfinite isinf isnan le lerp
-    log10 log2 log_softmax logical_and logical_not logical_or logsumexp lt masked_fill masked_select matmul max mean
-    min mm movedim mv narrow ne nonzero norm numel permute prod reciprocal remainder repeat_interleave reshape roll
-    round rsqrt scatter scatter_add sign softmax sort split square squeeze std sub sum t topk transpose tril triu trunc
-    unbind unflatten unsqueeze var
+    abs add addcdiv addcmul all allclose amax amin any argmax argmin argsort bmm ceil chunk clamp clip clone cumsum div
+    dot eq equal flatten flip floor floor_divide gather ge gt index_select is_floating_point isclose isfinite isinf
+    isnan le lerp log10 log2 log_softmax logical_and logical_not logical_or logsumexp lt masked_fill masked_select
+    matmul max mean min mm movedim mv narrow ne nonzero norm numel permute prod reciprocal remainder repeat_interleave
+    reshape roll round rsqrt scatter scatter_add sign softmax sort split square squeeze std sub sum t topk transpose
+    tril triu trunc unbind unflatten unsqueeze var
 """
 
 
@@ -41,10 +42,12 @@ def _several(name: str, arrays: Iterable[Any]) -> list[Tensor]:
     return [x if isinstance(x, Tensor) else as_tensor(x, device=device) for x in given]
 
 
+@numpy_spelled
 def cat(tensors: Iterable[Any], dim: int = 0) -> Tensor:
     return joining.cat(_several("cat", tensors), dim)
 
 
+@numpy_spelled
 def stack(tensors: Iterable[Any], dim: int = 0) -> Tensor:
     return joining.stack(_several("stack", tensors), dim)
 

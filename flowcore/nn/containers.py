@@ -6,7 +6,7 @@ import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Generic, Self, TypeVar, overload
 
-from flowcore.nn.module import Module, Parameter
+from flowcore.nn.module import Module, Parameter, not_a_module
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class _Container(Module, Generic[T]):
         if self._kind is Parameter:
             return item if isinstance(item, Parameter) else Parameter(item)
         if not isinstance(item, Module):
-            raise TypeError(f"{type(self).__name__} holds modules, got {item!r}. A layer is made by calling its class")
+            raise TypeError(f"{type(self).__name__} holds modules, got {not_a_module(item)}")
         return item
 
 

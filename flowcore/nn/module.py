@@ -331,7 +331,16 @@ class Module:
 
 def _check_module(module: object) -> None:
     if not isinstance(module, Module | None):
-        raise TypeError(f"expected a Module, got {module!r}. A layer is made by calling its class")
+        raise TypeError(f"expected a Module, got {not_a_module(module)}")
+
+
+def not_a_module(value: object) -> str:
+    """Say what was given in place of a module, and what to do about it."""
+    if isinstance(value, type):
+        return f"{value!r}. A layer is made by calling its class"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__}. Unpack it, as in nn.Sequential(*layers)"
+    return f"a {type(value).__module__}.{type(value).__name__}. Use a subclass of flowcore.nn.Module"
 
 
 def _join(path: str, name: str) -> str:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from functools import reduce
 
-from flowcore.nn.layers.arguments import widened
 from flowcore.tensors.autograd import no_grad
 from flowcore.tensors.creation import zeros
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.joining import stack
+from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
 

@@ -91,7 +91,7 @@ def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tenso
         raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
     a, b = promoted(input, input, other)
     if a.is_floating_point():
-        return floor(a / b) if rounding_mode == "floor" else trunc(a / b)
+        return trunc(a / b) if rounding_mode == "trunc" else _floored(a.double(), b.double()).to(a.dtype)
     check_range((b == 0).int(), 0, 1, "integer division by zero")
     quotient = a.apply(pointwise.quotient, b)
     if rounding_mode == "trunc":
@@ -104,7 +104,17 @@ def floor_divide(input: Tensor, other: Any) -> Tensor:
 
 
 def remainder(input: Tensor, other: Any) -> Tensor:
-    return sub(input, floor_divide(input, other).mul(other))
+    a, b = promoted(input, input, other)
+    if not a.is_floating_point():
+        return a - floor_divide(a, b) * b
+    times = _floored(a.detach().double(), b.detach().double())
+    return (a.double() - times * b.double().masked_fill(times == 0, 0)).to(a.dtype)
+
+
+def _floored(a: Tensor, b: Tensor) -> Tensor:
+    """Takes float64, since in float32 `1 / 0.1` rounds up to 10, though that 0.1 goes into 1 only 9 times."""
+    times = floor(a / b)
+    return times.masked_fill((times == 0) & (sign(a) * sign(b) < 0), -1)  # An infinite `b` loses the sign.
 
 
 def eq(input: Tensor, other: Any) -> Tensor:
@@ -176,9 +186,12 @@ def nearest(input: Tensor, *, decimals: int = 0) -> Tensor:
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp: expected a min, a max or both")
+    # As in PyTorch, an element on a bound has no gradient if that is a number, and half of it if it is a tensor.
     if min is not None:
-        input = choose((input < min) | isnan(input._operand(min)), min, input)
-    return input if max is None else choose((input > max) | isnan(input._operand(max)), max, input)
+        input = choose((input <= min) | math.isnan(min), min, input) if _is_number(min) else input.maximum(min)
+    if max is not None:
+        input = choose((input >= max) | math.isnan(max), max, input) if _is_number(max) else input.minimum(max)
+    return input
 
 
 def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
@@ -187,8 +200,8 @@ def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
 
 def power(input: Tensor, exponent: Any) -> Tensor:
     """A small whole power is computed by repeated squaring."""
-    if not input.is_floating_point() and isinstance(exponent, float):
-        input = input.float()
+    if _is_number(exponent):
+        input = input.to(_common_dtype([input, exponent], False))
     is_whole = _is_number(exponent) and float(exponent).is_integer()
     if is_whole and exponent >= 0 and (exponent <= 4 or not input.is_floating_point()):
         if exponent < 2:
@@ -247,6 +260,14 @@ def same_floats(name: str, input: Tensor, other: Tensor) -> tuple[Tensor, Tensor
         hint = "Images need transforms.ToTensor()" if input.dtype == dtypes.uint8 else "Convert with .float()"
         raise TypeError(f"{name}: expected operands of one float dtype, got {input.dtype} and {other.dtype}. {hint}")
     return input, other
+
+
+def addcmul(input: Tensor, tensor1: Any, tensor2: Any, *, value: float = 1) -> Tensor:
+    return add(input, tensor1 * tensor2, alpha=value)
+
+
+def addcdiv(input: Tensor, tensor1: Any, tensor2: Any, *, value: float = 1) -> Tensor:
+    return add(input, tensor1 / tensor2, alpha=value)
 
 
 def in_place(method: Callable[..., Tensor], keeps_old: bool = True) -> Callable[..., Tensor]:

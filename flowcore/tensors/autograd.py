@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
@@ -98,8 +98,10 @@ class Step:
         return f"<{self.name}>"
 
 
-def gradients(root: Tensor, cotangent: Tensor, retain_graph: bool = False) -> dict[Tensor, Tensor]:
-    """Return the gradient of each leaf that `root` was computed from."""
+def gradients(
+    root: Tensor, cotangent: Tensor, retain_graph: bool = False, kept: Collection[Step | None] = ()
+) -> dict[Any, Tensor]:
+    """Return the gradient of each leaf that `root` was computed from, and of the result of each of the `kept` steps."""
     start = root.grad_fn or root
     pending: dict[Any, Tensor] = {start: cotangent}
     order = reachable([start], lambda s: [x for x in s.sources if x is not None] if isinstance(s, Step) else ())
@@ -109,12 +111,24 @@ def gradients(root: Tensor, cotangent: Tensor, retain_graph: bool = False) -> di
                 continue
             result, *operands = [root._wrap(value) for value in _recall(step, retain_graph)]
             wanted = tuple(source is not None for source in step.sources)
-            found = step.pullback(wanted, pending.pop(step), result, *operands)
+            found = step.pullback(wanted, pending[step] if step in kept else pending.pop(step), result, *operands)
             for source, operand, gradient in zip(step.sources, operands, found, strict=True):
                 if source is not None and gradient is not None:
                     gradient = gradient.sum_to_size(operand.shape).to(operand.dtype)
                     pending[source] = pending[source] + gradient if source in pending else gradient
     return pending
+
+
+def first_cotangent(name: str, root: Tensor, gradient: Any) -> Tensor:
+    """What a backward pass from `root` starts with, if the caller gave it `gradient`."""
+    if not root.requires_grad:
+        raise RuntimeError(f"{name}: this tensor was not computed from any that requires grad, or under no_grad")
+    if gradient is None and root.numel() != 1:
+        raise RuntimeError(f"{name}: expected one element, got shape {root.shape}. Take a mean() or sum()")
+    cotangent = root.new_ones(root.shape) if gradient is None else root._operand(gradient).to(root.dtype)
+    if cotangent.shape != root.shape:
+        raise RuntimeError(f"{name}: expected a gradient of shape {root.shape}, got {cotangent.shape}")
+    return cotangent
 
 
 def clear_gradients(leaves: Iterable[Tensor], set_to_none: bool) -> None:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from flowcore import dtypes
 from flowcore.devices import CPU, Device
-from flowcore.dtypes import DType, Number, Shape
+from flowcore.dtypes import DType, Shape
 from flowcore.ops import sources
 from flowcore.runtime import trace
 from flowcore.runtime.array import Array
@@ -70,24 +71,40 @@ def checked_shape(size: Sequence[Any]) -> Shape:
 
 def full(
     size: Sequence[int],
-    fill_value: Number,
+    fill_value: Any,
     *,
     dtype: DType | None = None,
     device: Where = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    shape = checked_shape([size])
+    shape, fill_value = checked_shape([size]), fill_value.item() if isinstance(fill_value, Tensor) else fill_value
     dtype = dtypes.checked(dtypes.OF_NUMBER.get(type(fill_value), type(fill_value)) if dtype is None else dtype)
     filled = Tensor._source(sources.full, Device(device or CPU), shape=shape, value=fill_value, dtype=dtype)
     return filled.requires_grad_(requires_grad)
 
 
-def zeros(*size: Any, **options: Any) -> Tensor:
-    return full(sizes(size), 0.0, **options)
+def zeros(*listed: Any, size: Any = None, **options: Any) -> Tensor:
+    return full(sizes(listed, size), 0.0, **options)
 
 
-def ones(*size: Any, **options: Any) -> Tensor:
-    return full(sizes(size), 1.0, **options)
+def ones(*listed: Any, size: Any = None, **options: Any) -> Tensor:
+    return full(sizes(listed, size), 1.0, **options)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """PyTorch's old constructors, such as `FloatTensor`. NumPy takes one for its `dtype`, so `x.type(...)` does too."""
+
+    dtype: DType
+
+    def __call__(self, *given: Any) -> Tensor:
+        """A copy of some data, or zeros if `given` are sizes."""
+        if all(isinstance(size, int) for size in given):
+            return zeros(given or 0, dtype=self.dtype)
+        (data,) = given
+        if type(data) is tuple and data and all(isinstance(size, int) for size in data):
+            raise TypeError(f"{data} may be a shape or values: use flow.zeros(shape) or flow.tensor(values)")
+        return tensor(data, self.dtype)
 
 
 def like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,16 +1,20 @@
 """In eager mode a composite runs as one cached plan, and its backward pass as another."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
+import numpy as np
+
 from flowcore import trees
+from flowcore.devices import Device
 from flowcore.runtime.array import Spec
 from flowcore.runtime.dispatch import CACHED_PLANS, common_device
 from flowcore.runtime.executable import Executable
 from flowcore.runtime.trace import Lazy, Trace, state, tracing
 from flowcore.tensors import autograd
-from flowcore.tensors.creation import as_tensor
+from flowcore.tensors.creation import as_tensor, is_array
 from flowcore.tensors.tensor import Tensor
 
 P = ParamSpec("P")
@@ -40,21 +44,38 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         leaves, structure = trees.flatten((args, kwargs))
         device = common_device(function.__name__, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
-        leaves = [as_tensor(leaf, device=device) if _is_foreign(leaf) else leaf for leaf in leaves]
+        leaves = [leaf if isinstance(leaf, Tensor) else _tensor_or_option(leaf, device) for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         call = _Call(function, structure, tuple([None if isinstance(x, Tensor) else (type(x), x) for x in leaves]))
-        if state.trace is not None:
-            result = call(tensors)
-            return cast(R, result if result is None else result._owning())
-        results = _run(_forward(call, _specs(tensors)), tensors)
+        try:
+            if state.trace is not None:
+                result = call(tensors)
+                return cast(R, result if result is None else result._owning())
+            results = _run(_forward(call, _specs(tensors)), tensors)
+        except (AttributeError, TypeError):
+            _check_tensors(function, args, kwargs)
+            raise
         return cast(R, results[0]._record(function.__name__, partial(_pull_back, call), tensors) if results else None)
 
     return run
 
 
-def _is_foreign(leaf: Any) -> bool:
-    """Whether it is another library's array. A NumPy scalar is not: it is an option, such as a stride."""
-    return hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor)
+def _tensor_or_option(leaf: Any, device: Device) -> Any:
+    """Another library's array is a tensor. A NumPy scalar is an option, such as a stride, and becomes a number."""
+    if isinstance(leaf, np.generic):
+        return leaf.item()
+    return as_tensor(leaf, device=device) if hasattr(leaf, "__dlpack__") else leaf
+
+
+def _check_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Explain a failure that came from passing something else for a tensor. A call that works pays nothing."""
+    parameters = inspect.signature(function).parameters
+    for name, value in [*zip(parameters, args, strict=False), *kwargs.items()]:
+        if name in parameters and parameters[name].annotation is Tensor and not is_array(value):
+            hint = "Use transforms.ToTensor()" if hasattr(value, "getpixel") else "Unpack it, or use flow.tensor"
+            raise TypeError(
+                f"{function.__name__.lstrip('_')}: expected a tensor as {name}, got {type(value).__name__}. {hint}"
+            ) from None
 
 
 def _specs(tensors: Sequence[Any]) -> tuple[Spec, ...]:
@@ -69,6 +90,8 @@ def _compile(name: str, specs: Sequence[Spec], body: Callable[..., list[Tensor]]
     trace = Trace(name)
     with tracing(trace), autograd.enable_grad():
         results = [cast(Lazy, result._read()) for result in body(*[Tensor(trace.argument(s)) for s in specs])]
+    if trace.captures:
+        raise RuntimeError(f"{name} is fused, and uses a tensor or array that it was not given: make that an argument")
     return Executable(trace, results)
 
 

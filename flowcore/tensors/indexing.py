@@ -12,7 +12,7 @@ import numpy as np
 from flowcore import dtypes
 from flowcore.devices import CPU
 from flowcore.dtypes import Shape
-from flowcore.ops import indexed, views
+from flowcore.ops import indexed, pointwise, views
 from flowcore.runtime import trace
 from flowcore.symbolic.index import row_major, with_item
 from flowcore.tensors.shapes import dimension
@@ -96,6 +96,15 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
         )
     places = input._operand(np.argwhere(input.numpy()).astype(dtypes.int64))
     return places.unbind(1) if as_tuple else places
+
+
+def masked_select(input: Tensor, mask: Any) -> Tensor:
+    """Unlike `input[mask]`, it broadcasts the two."""
+    mask = input._operand(mask)
+    if not _is_mask(mask):
+        raise TypeError(f"masked_select: expected a bool mask, got {mask.dtype}. Compare it with something")
+    shape = pointwise.broadcast_shape("masked_select", input.shape, mask.shape)
+    return get_item(input.expand(shape).flatten(), mask.expand(shape).flatten())
 
 
 def get_item(input: Tensor, key: Any) -> Tensor:

@@ -64,8 +64,8 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
-def flip(input: Tensor, *dims: Any) -> Tensor:
-    for dim in sizes(dims) if input.ndim else ():
+def flip(input: Tensor, *listed: Any, dims: Any = None) -> Tensor:
+    for dim in sizes(listed, dims) if input.ndim else ():
         input = input.apply(views.flip, dim=dimension(dim, input.ndim))
     return input.clone()
 

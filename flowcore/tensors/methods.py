@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from flowcore import dtypes
 from flowcore.ops import pointwise
@@ -13,6 +15,14 @@ from flowcore.tensors.arithmetic import binary, in_place, method_of, reflected, 
 
 if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
+
+R = TypeVar("R")
+
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_ALONG_A_DIMENSION = """
+    all amax amin any argmax argmin argsort cumsum log_softmax logsumexp max mean min norm prod softmax sort squeeze std
+    sum unsqueeze var
+"""
 
 
 def _converter(name: str) -> Callable[[Tensor], Tensor]:
@@ -33,6 +43,16 @@ def _drawn(name: str, scale: Callable[..., tuple[float, float]]) -> Callable[...
         return input.copy_(getattr(random, name)(input, generator=generator) * factor + offset)
 
     return fill
+
+
+def numpy_spelled(function: Callable[..., R]) -> Callable[..., R]:
+    """`function`, also taking `axis` and `keepdims` for `dim` and `keepdim`, as PyTorch's do."""
+
+    @wraps(function)
+    def spelled(*arguments: Any, **options: Any) -> R:
+        return function(*arguments, **{_SPELLINGS.get(name, name): value for name, value in options.items()})
+
+    return spelled
 
 
 class Methods:
@@ -58,6 +78,20 @@ class Methods:
     def __rmatmul__(self: Any, other: Any) -> Tensor:
         return arithmetic.matmul(self._operand(other), self)
 
+    def __pos__(self: Any) -> Any:
+        return self
+
+    def __contains__(self: Any, element: Any) -> builtins.bool:
+        return bool(arithmetic.eq(self, element).any())
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *call: Any, **options: Any) -> NoReturn:
+        """torch calls this when it is handed one of ours, and would else say "must be Tensor, not Tensor"."""
+        raise TypeError(
+            f"PyTorch's {function.__name__} got a flowcore tensor. Take every layer, loss and function from flowcore, "
+            "or convert with torch.from_dlpack(tensor)"
+        )
+
     def square(self: Any) -> Tensor:
         return arithmetic.power(self, 2)
 
@@ -75,7 +109,12 @@ class Methods:
     mul_ = __imul__ = in_place(mul)
     div_ = __itruediv__ = in_place(arithmetic.div)
     relu_ = in_place(unary(pointwise.relu), keeps_old=False)
-    pow_, abs_, round_, floor_ = in_place(pow), in_place(abs), in_place(round), in_place(floor)
+    pow_ = __ipow__ = in_place(pow)
+    floor_divide_ = __ifloordiv__ = in_place(floor_divide)
+    remainder_ = __imod__ = in_place(remainder)
+    abs_, round_, floor_ = in_place(abs), in_place(round), in_place(floor)
+    addcmul, addcdiv = arithmetic.addcmul, arithmetic.addcdiv
+    addcmul_, addcdiv_ = in_place(addcmul), in_place(addcdiv)
     clamp_, lerp_, masked_fill_ = in_place(clamp), in_place(lerp), in_place(masked_fill)
     scatter_, scatter_add_ = in_place(indexing.scatter), in_place(indexing.scatter_add)
     uniform_ = _drawn("rand_like", lambda a=0.0, b=1.0: (a, b - a))
@@ -93,6 +132,7 @@ class Methods:
     __and__ = __rand__ = binary(pointwise.bitwise_and)
     __or__ = __ror__ = binary(pointwise.bitwise_or)
     __xor__ = __rxor__ = binary(pointwise.bitwise_xor)
+    __iand__, __ior__, __ixor__ = in_place(__and__), in_place(__or__), in_place(__xor__)
     __invert__ = arithmetic.invert
 
     def logical_not(self: Any) -> Tensor:
@@ -114,8 +154,7 @@ class Methods:
     flip, roll, tril, triu = joining.flip, joining.roll, joining.tril, joining.triu
     repeat, repeat_interleave = joining.repeat, joining.repeat_interleave
 
-    __getitem__ = masked_select = indexing.get_item
-    __setitem__ = indexing.set_item
+    __getitem__, __setitem__, masked_select = indexing.get_item, indexing.set_item, indexing.masked_select
     gather, index_select, nonzero = indexing.gather, indexing.index_select, indexing.nonzero
     scatter, scatter_add = indexing.scatter, indexing.scatter_add
 
@@ -134,6 +173,9 @@ class Methods:
         def __getattr__(self, name: str) -> Callable[..., Tensor]:
             """The pointwise primitives, which are added below."""
 
+
+for _name in _ALONG_A_DIMENSION.split():
+    setattr(Methods, _name, numpy_spelled(getattr(Methods, _name)))
 
 for _name, _method in pointwise.METHODS.items():
     if _name not in vars(Methods):

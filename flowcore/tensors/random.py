@@ -16,6 +16,7 @@ from flowcore.runtime import trace
 from flowcore.runtime.array import HostArray
 from flowcore.runtime.generator import Generator, default, key_offset
 from flowcore.tensors.creation import Where, as_tensor, checked_shape, like
+from flowcore.tensors.shapes import sizes
 from flowcore.tensors.tensor import Tensor
 
 get_rng_state, initial_seed = default.get_state, default.initial_seed
@@ -63,19 +64,21 @@ def uniform_from(key: Tensor, shape: Shape, device: Device, dtype: DType = dtype
 
 
 def rand(
-    *size: Any,
+    *listed: Any,
+    size: Any = None,
     generator: Generator | None = None,
     dtype: DType | None = None,
     device: Where = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform in [0, 1)."""
-    shape, dtype = checked_shape(size), dtypes.checked(dtype or dtypes.float32)
+    shape, dtype = checked_shape(sizes(listed, size)), dtypes.checked(dtype or dtypes.float32)
     return uniform_from(next_key(generator), shape, Device(device or CPU), dtype).requires_grad_(requires_grad)
 
 
 def randn(
-    *size: Any,
+    *listed: Any,
+    size: Any = None,
     generator: Generator | None = None,
     dtype: DType | None = None,
     device: Where = None,
@@ -83,7 +86,7 @@ def randn(
 ) -> Tensor:
     """By the Box-Muller transform."""
     key, dtype = next_key(generator), dtypes.checked(dtype or dtypes.float32)
-    where = checked_shape(size), Device(device or CPU), dtypes.widened(dtype)
+    where = checked_shape(sizes(listed, size)), Device(device or CPU), dtypes.widened(dtype)
     radius = ((1 - uniform_from(key, *where)).log() * -2).sqrt()
     normal = radius * (uniform_from(key ^ _OTHER_KEY, *where) * math.tau).cos()
     return normal.to(dtype).requires_grad_(requires_grad)
@@ -107,9 +110,9 @@ def randperm(n: int, *, dtype: DType = dtypes.int64, **options: Any) -> Tensor:
 
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, **options: Any) -> Tensor:
     """`mean` and `std` are numbers, with `size`, or at least one is a tensor."""
-    if size is None:
-        return randn_like(as_tensor(mean) + std, **options).mul(std).add(mean)
-    return randn(size, **options).mul(std).add(mean)
+    requires_grad = options.pop("requires_grad", False)
+    draw = randn_like(as_tensor(mean) + std, **options) if size is None else randn(size, **options)
+    return draw.mul(std).add(mean).detach().requires_grad_(requires_grad)
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:

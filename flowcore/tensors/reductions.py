@@ -41,8 +41,8 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
     return _accumulate(reductions.prod, input, dim, keepdim, dtype)
 
 
-def _wide(name: str, input: Tensor) -> Tensor:
-    """A sum of halves may overflow where their mean does not."""
+def widened(name: str, input: Tensor) -> Tensor:
+    """A half as float32, so that a formula of several steps rounds only once, and its sums do not overflow."""
     if not input.is_floating_point():
         raise TypeError(f"{name}: expected a floating-point tensor, got {input.dtype}. Convert with .float()")
     return input.to(dtypes.widened(input.dtype))
@@ -54,24 +54,24 @@ def _count(input: Tensor, dim: Dims) -> int:
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     input = input.to(dtype=dtype)
-    return (total(_wide("mean", input), dim, keepdim) / _count(input, dim)).to(input.dtype)
+    return (total(widened("mean", input), dim, keepdim) / _count(input, dim)).to(input.dtype)
 
 
 def var(
     input: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-    wide = _wide("var", input)
+    wide = widened("var", input)
     freedom = max(0, _count(input, dim) - (unbiased if correction is None else correction))
     return (total((wide - mean(wide.detach(), dim, True)) ** 2, dim, keepdim) / freedom).to(input.dtype)
 
 
 def std(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    return _root(var(_wide("std", input), *arguments, **options), 2).to(input.dtype)
+    return _root(var(widened("std", input), *arguments, **options), 2).to(input.dtype)
 
 
 def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
-    wide, order = _wide("norm", input), 2 if p in ("fro", None) else float(p or 0)
+    wide, order = widened("norm", input), 2 if p in ("fro", None) else float(p or 0)
     if math.isinf(order):
         return (amax if order > 0 else amin)(input.abs(), dim, keepdim)
     if order == 0:
@@ -85,7 +85,7 @@ def _root(input: Tensor, degree: float) -> Tensor:
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    wide = _wide("logsumexp", input)
+    wide = widened("logsumexp", input)
     peak = amax(wide.detach(), dim, True)
     peak = peak.where(peak.isfinite(), 0)
     logs = total((wide - peak).exp(), dim, keepdim).log()
@@ -103,7 +103,7 @@ def softmax(input: Tensor, dim: int) -> Tensor:
 
 
 def _below_peak(name: str, input: Tensor, dim: int) -> Tensor:
-    wide = _wide(name, input)
+    wide = widened(name, input)
     return wide - amax(wide.detach(), dim, True)
 
 

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
 
 
-def sizes(given: Sequence[Any]) -> Shape:
-    """The integers of `f(2, 3)` or `f((2, 3))`."""
+def sizes(given: Sequence[Any], named: Any = None) -> Shape:
+    """The integers of `f(2, 3)`, of `f((2, 3))`, or of `f(size=(2, 3))`, where they are `named`."""
+    given = given if named is None else (*given, named)
     return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
 
 
@@ -40,8 +41,8 @@ def numel(input: Tensor) -> int:
     return math.prod(input.shape)
 
 
-def reshape(input: Tensor, *shape: Any) -> Tensor:
-    wanted = sizes(shape)
+def reshape(input: Tensor, *listed: Any, shape: Any = None) -> Tensor:
+    wanted = sizes(listed, shape)
     known = -math.prod(wanted)
     if wanted.count(-1) == 1 and known > 0 and input.numel() % known == 0:
         wanted = tuple(input.numel() // known if size == -1 else size for size in wanted)
@@ -85,10 +86,10 @@ def expand(input: Tensor, *shape: Any) -> Tensor:
     return input.apply(views.expand, shape=kept)
 
 
-def permute(input: Tensor, *dims: Any) -> Tensor:
-    order = tuple(dimension(dim, input.ndim) for dim in sizes(dims))
+def permute(input: Tensor, *listed: Any, dims: Any = None) -> Tensor:
+    order = tuple(dimension(dim, input.ndim) for dim in sizes(listed, dims))
     if sorted(order) != list(range(input.ndim)):
-        raise RuntimeError(f"permute: expected each of {input.ndim} dimensions once, got {sizes(dims)}")
+        raise RuntimeError(f"permute: expected each of {input.ndim} dimensions once, got {sizes(listed, dims)}")
     return input.apply(views.permute, dims=order)
 
 

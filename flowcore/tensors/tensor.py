@@ -35,10 +35,13 @@ class Tensor(Methods):
     _viewed_at: int | None = None
     """For a view, its storage's count of recorded writes when it was taken."""
 
-    def __init__(self, value: Value) -> None:
-        if not isinstance(value, Array | trace.Lazy):
-            raise TypeError(f"Tensor() does not take a {type(value).__name__}: use flow.tensor(data)")
-        self._value = value
+    def __init__(self, *given: Any) -> None:
+        """Wraps a value of the runtime. Given data or sizes, it is `FloatTensor`."""
+        if not (given and isinstance(given[0], Array | trace.Lazy)):
+            from flowcore.tensors.creation import TensorType  # It needs the finished class.
+
+            given = (TensorType(dtypes.float32)(*given)._value,)
+        self._value: Value = given[0]
 
     @property
     def shape(self) -> Shape:
@@ -210,13 +213,7 @@ class Tensor(Methods):
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
         """Add to `.grad` of every leaf that this tensor was computed from."""
-        if not self._requires_grad:
-            raise RuntimeError("backward: this tensor was not computed from any that requires grad, or under no_grad")
-        if gradient is None and self.numel() != 1:
-            raise RuntimeError(f"backward: expected one element, got shape {self.shape}. Take a mean() or sum()")
-        cotangent = self.new_ones(self.shape) if gradient is None else self._operand(gradient).to(self.dtype)
-        if cotangent.shape != self.shape:
-            raise RuntimeError(f"backward: expected a gradient of shape {self.shape}, got {cotangent.shape}")
+        cotangent = autograd.first_cotangent("backward", self, gradient)
         with autograd.no_grad():
             scale = trace.state.trace and trace.state.trace.loss_scale
             cotangent = cotangent if scale is None else (cotangent * scale).to(self.dtype)
@@ -242,8 +239,15 @@ class Tensor(Methods):
 
     # Converting
 
-    def to(self, *targets: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Tensor:
-        """`targets` are a device, a dtype, or a tensor to take both from. Copies always finish at once."""
+    def to(
+        self,
+        *targets: Any,
+        device: Any = None,
+        dtype: Any = None,
+        non_blocking: bool = False,
+        memory_format: Any = None,
+    ) -> Tensor:
+        """`targets` are a device, a dtype, or a tensor to take both from. The last two options have no effect."""
         for target in targets:
             if isinstance(target, Tensor):
                 device, dtype = target.device, target.dtype
@@ -252,8 +256,8 @@ class Tensor(Methods):
             elif not isinstance(target, bool | None):
                 dtype = target
         result = self
-        if dtype is not None and self.dtype != dtype:
-            result = result.apply(pointwise.cast, dtype=dtypes.checked(dtype))
+        if dtype is not None and dtype is not self.dtype and self.dtype != (dtype := dtypes.checked(dtype)):
+            result = result.apply(pointwise.cast, dtype=dtype)
         if device is not None and (device := Device(device)) is not self.device:
             moved = self._wrap(dispatch.move(result._read(), device))
             result = moved._record("to", lambda wanted, g, y, x: [g.to(x.device)], [result])
@@ -279,17 +283,18 @@ class Tensor(Methods):
         strides = value.node.strides if isinstance(value, trace.Lazy) else value.spec.strides
         return strides is None or is_dense(self.shape, strides)
 
-    def contiguous(self) -> Tensor:
+    def contiguous(self, memory_format: Any = None) -> Tensor:
         return self if self.is_contiguous() else self.clone()
 
-    def new_full(self, size: Sequence[int], fill_value: Number, *, dtype: DType | None = None) -> Tensor:
-        return self._source(sources.full, self.device, shape=tuple(size), value=fill_value, dtype=dtype or self.dtype)
+    def new_full(self, size: Sequence[int], fill_value: Number, *, dtype: Any = None, device: Any = None) -> Tensor:
+        device, dtype = Device(device) if device else self.device, dtypes.checked(dtype or self.dtype)
+        return self._source(sources.full, device, shape=tuple(size), value=fill_value, dtype=dtype)
 
-    def new_ones(self, *size: Any, dtype: DType | None = None) -> Tensor:
-        return self.new_full(sizes(size), 1, dtype=dtype)
+    def new_ones(self, *size: Any, **options: Any) -> Tensor:
+        return self.new_full(sizes(size), 1, **options)
 
-    def new_zeros(self, *size: Any, dtype: DType | None = None) -> Tensor:
-        return self.new_full(sizes(size), 0, dtype=dtype)
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        return self.new_full(sizes(size), 0, **options)
 
     # Reading values
 

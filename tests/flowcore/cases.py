@@ -65,6 +65,12 @@ CASES = {
         [INTEGERS, labels(-4, -1, 1, 2, 3, 5, -2)],
     ),
     "clamp_lerp": Case(lambda m, F, a, b: (a.clamp(-0.5, 0.7), a.clamp(min=b), a.lerp(b, 0.3)), [(3, 9), (9,)]),
+    "clamp_on_its_bounds": Case(
+        lambda m, F, a, b: (a.clamp(0, 3), a.clamp(min=b), a.clamp(max=b), F.elu(a)), [TIES, TIES.T], False
+    ),
+    "inexact_remainders": Case(
+        lambda m, F, x: (x.detach() // 0.1, x % 0.3, x % np.inf, x % 0, (x > 0) ** 2), [INTEGERS / 2], False
+    ),
     "statistics": Case(
         lambda m, F, x: (x.var(), x.std(1, unbiased=False), x.norm(), x.norm(1, 0), x.logsumexp(1), x.prod(0)),
         [(5, 19)],

@@ -3,9 +3,11 @@ import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import flowcore as flow
 from flowcore.nn import functional as F
+from flowcore.tensors.fusion import fused
 
 
 def test_creation_follows_pytorch_dtypes():
@@ -118,6 +120,53 @@ def test_a_seed_repeats_every_generator():
     assert all(a != b for a, b in zip(draws(1), draws(2), strict=True))
 
 
+def test_old_constructors_copy_data_or_take_sizes():
+    assert repr(flow.Tensor(np.arange(2))) == repr(flow.FloatTensor([0, 1])) == "tensor([0., 1.])"
+    assert [flow.Tensor(2, 3).shape, flow.Tensor().shape, flow.LongTensor(4).shape] == [(2, 3), (0,), (4,)]
+    assert flow.ones(1).type(flow.LongTensor).dtype == flow.int64
+
+
+def test_keywords_that_pytorch_also_takes():
+    x = flow.arange(6).reshape(shape=(2, 3)).to(memory_format=flow.channels_last)
+    assert x.sum(axis=1, keepdims=True).tolist() == [[3], [12]]
+    assert flow.flip(x, dims=[1]).permute(dims=(1, 0)).argmax(axis=0).tolist() == [0, 0]
+    assert flow.cat([flow.zeros(size=(1, 2)), flow.randn(size=(1, 1))], axis=1).shape == (1, 3)
+    assert flow.full((1,), x.max()).tolist() == [5]
+    assert [4 in +x, 6 in x] == [True, False]
+
+
+def test_every_augmented_assignment_writes_in_place():
+    x = alias = flow.tensor([3, 4])
+    x **= 2
+    x //= 2
+    x %= 5
+    x |= 8
+    x &= 13
+    x ^= 1
+    assert alias.tolist() == [13, 8]
+    assert flow.ones(2).addcmul_(x, x, value=2).addcdiv_(x, x, value=-1).tolist() == [338, 128]
+
+
+def test_masked_select_broadcasts_from_the_last_dimension():
+    assert flow.arange(4).view(2, 2).masked_select(flow.tensor([True, False])).tolist() == [0, 2]
+
+
+def test_grad_reaches_leaves_and_results_and_stores_nothing():
+    x, unused = flow.tensor([1.0, 2], requires_grad=True), flow.ones(1, requires_grad=True)
+    y = x * 3
+    loss = (y * y).sum()
+    assert [g.tolist() for g in flow.autograd.grad(loss, [x, y], retain_graph=True)] == [[18, 36], [6, 12]]
+    assert x.grad is None
+    assert flow.autograd.grad(loss, unused, retain_graph=True, allow_unused=True) == (None,)
+    with pytest.raises(RuntimeError, match=r"inputs \[1\]"):
+        flow.autograd.grad(loss, [x, unused])
+
+
+def test_a_fused_function_takes_a_numpy_scalar_as_a_number():
+    scaled = fused(lambda x, factor: x * factor)
+    assert [scaled(flow.ones(1), np.float32(factor)).item() for factor in (2, 3)] == [2, 3]
+
+
 M, IMAGES = flow.ones(2, 3), flow.ones(1, 3, 4, 4)
 
 
@@ -147,7 +196,12 @@ M, IMAGES = flow.ones(2, 3), flow.ones(1, 3, 4, 4)
         (lambda: M.backward(), RuntimeError, "requires grad"),
         (lambda: M.to("gpu"), ValueError, "unknown device"),
         (lambda: flow.tensor(["a"]), TypeError, "cannot hold"),
-        (lambda: flow.Tensor([1]), TypeError, r"flow\.tensor"),
+        (lambda: flow.Tensor((2, 3)), TypeError, "a shape or values"),
+        (lambda: M.masked_select(M), TypeError, "bool mask"),
+        (lambda: F.conv2d(Image.new("L", (4, 4)), IMAGES), TypeError, "as input, got Image. Use transforms.ToTensor"),
+        (lambda: F.cross_entropy(M, [0, 1]), TypeError, "tensor as target, got list"),
+        (lambda: flow.nn.Sequential([flow.nn.ReLU()]), TypeError, r"\*layers"),
+        (lambda: fused(lambda x: x + M)(M), RuntimeError, "not given"),
         (lambda: F.linear(IMAGES, M), RuntimeError, "takes 3 features"),
         (lambda: F.linear(M.double(), M), TypeError, "float64 and float32"),
         (lambda: F.conv2d(IMAGES.to(flow.uint8), IMAGES), TypeError, "ToTensor"),

@@ -70,3 +70,18 @@ def test_lenet_trains_alike_in_graph_eager_and_pytorch(settings):
 
     assert_close(changes(eager), changes(theirs), 1e-3)
     assert_close(changes(compiled), changes(theirs), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: torch.nn.Linear(2, 1)(flow.ones(2)), "PyTorch's linear got a flowcore tensor"),
+        (lambda: flow.ones(2).to(torch.device("cpu")), "use flowcore's device"),
+        (lambda: flow.ones(2, dtype=torch.long), "use flowcore's dtype"),
+        (lambda: flow.nn.Sequential(torch.nn.ReLU()), r"got a torch\.nn\..*ReLU"),
+        (lambda: flow.optim.SGD(torch.nn.Linear(1, 1).parameters()), r"got a torch\.nn\..*Parameter"),
+    ],
+)
+def test_mixing_the_libraries_is_named(mistake, message):
+    with pytest.raises(TypeError, match=message):
+        mistake()

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 
 from flowcore.dtypes import DType
-from flowcore.nn.layers.arguments import overwrites, widened
+from flowcore.nn.layers.arguments import overwrites
 from flowcore.nn.module import Module
 from flowcore.runtime import trace
 from flowcore.tensors import arithmetic, autograd
 from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.fusion import fused
+from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
 Formula = Callable[..., Tensor]
@@ -61,14 +62,13 @@ def _leaky_relu(input: Tensor, slope: float) -> Tensor:
 
 @fused
 def _hardtanh(input: Tensor, low: float, high: float) -> Tensor:
-    """Unlike `clamp`, it has no slope at the bounds themselves."""
-    return input.detach().clamp(low, high).to(input.dtype).where((input <= low) | (input >= high), input)
+    return input.clamp(low, high).to(input.dtype)
 
 
 @fused
 def _elu(input: Tensor, alpha: float) -> Tensor:
     x = widened("elu", input)
-    return x.where(x > 0, alpha * (x.clamp(max=0).exp() - 1)).to(input.dtype)
+    return x.where(x > 0, alpha * (x.masked_fill(x > 0, 0).exp() - 1)).to(input.dtype)
 
 
 @fused

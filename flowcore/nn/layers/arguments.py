@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from flowcore import dtypes
 from flowcore.dtypes import Shape
 from flowcore.tensors.tensor import Tensor
 
@@ -17,13 +16,6 @@ def pair(name: str, value: Pair, least: int = 1) -> Shape:
     if len(given) not in (1, 2) or not all(hasattr(size, "__index__") and size >= least for size in given):
         raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
     return operator.index(given[0]), operator.index(given[-1])
-
-
-def widened(name: str, input: Tensor) -> Tensor:
-    """A half as float32, so that a formula of several steps rounds only once."""
-    if not input.is_floating_point():
-        raise TypeError(f"{name}: expected a floating-point input, got {input.dtype}. Convert with .float()")
-    return input.to(dtypes.widened(input.dtype))
 
 
 def overwrites(inplace: bool, input: Tensor) -> bool:

@@ -1,10 +1,11 @@
 """A dropout mask is a pure function of one key, so eager mode need not store it, and a graph draws the same."""
 
-from flowcore.nn.layers.arguments import fraction, overwrites, widened
+from flowcore.nn.layers.arguments import fraction, overwrites
 from flowcore.nn.module import Module
 from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.random import next_key, uniform_from
+from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from flowcore import dtypes
 from flowcore.nn.layers.activations import logsigmoid
-from flowcore.nn.layers.arguments import fraction, widened
+from flowcore.nn.layers.arguments import fraction
 from flowcore.nn.module import Module
 from flowcore.tensors import indexing
 from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.fusion import fused
+from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
 

@@ -7,11 +7,10 @@ from typing import Any
 from flowcore import dtypes
 from flowcore.dtypes import Shape
 from flowcore.nn import init
-from flowcore.nn.layers.arguments import widened
 from flowcore.nn.module import Module, Parameter
 from flowcore.tensors.creation import as_tensor, ones, zeros
 from flowcore.tensors.fusion import fused
-from flowcore.tensors.reductions import Dims
+from flowcore.tensors.reductions import Dims, widened
 from flowcore.tensors.shapes import sizes
 from flowcore.tensors.tensor import Tensor
 

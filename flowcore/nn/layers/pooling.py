@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from flowcore import dtypes
 from flowcore.dtypes import Number
-from flowcore.nn.layers.arguments import Pair, pair, widened
+from flowcore.nn.layers.arguments import Pair, pair
 from flowcore.nn.module import Module
 from flowcore.ops import indexed
 from flowcore.symbolic.index import with_item
@@ -13,6 +13,7 @@ from flowcore.tensors.creation import arange
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.joining import pad
 from flowcore.tensors.ranking import first_max
+from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
 OutputSize: TypeAlias = int | Sequence[int | None] | None
