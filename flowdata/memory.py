@@ -23,6 +23,7 @@ Snapshot = dict[str, list[Any]]
 
 _DIGESTED = 1 << 17  # Bytes. A shuffle shows in the start of a list, and growth in its length.
 _LONGEST_STRING = 200
+_LONGEST_STATE = 1 << 17  # Characters. torch's, the longest, has about 22,000.
 
 
 class Memory:
@@ -48,12 +49,18 @@ class Memory:
         generators = held_generators(self.owners, self.ignore)
         for path, (kind, content, *_) in records.items():
             label, _, name = path.partition(".")
-            if kind == "value" and label in self.owners:
+            if kind == "value" and label in self.owners and path not in generators:
                 vars(self.owners[label])[name] = content
             elif kind == "generator" and path in generators:
-                state = ast.literal_eval(zlib.decompress(base64.b64decode(content)).decode())
-                like = get_state(generators[path])
-                set_state(generators[path], like.new_tensor(state) if library_of(like) else state)
+                try:
+                    text = zlib.decompressobj().decompress(base64.b64decode(content), _LONGEST_STATE).decode()
+                    state, like = ast.literal_eval(text), get_state(generators[path])
+                    set_state(generators[path], like.new_tensor(state) if library_of(like) else state)
+                except Exception as error:  # Each library refuses a state in its own way.
+                    raise ValueError(
+                        f"DataLoader: cannot resume, as the saved state of the generator {path} is damaged or of "
+                        f"another kind: {error}. Build the stream as it was then."
+                    ) from error
 
     def _record(self, value: Any) -> list[Any]:
         is_finite_float = type(value) is float and np.isfinite(value)

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import sys
 import zlib
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -79,11 +81,27 @@ def _describe_sampler(sampler: Any) -> str:
     return " ".join([type(sampler).__name__, *_settings(sampler, *names)])
 
 
-# A dict has exactly these keys, a list has any number of these items, and an int is 0 or more.
+def _check_count(value: Any, path: str) -> None:
+    if not (isinstance(value, int) and 0 <= value <= sys.maxsize):
+        raise _damaged(path, "a count of 0 or more", value)
+
+
+def _check_steps(value: Any, path: str) -> None:
+    _check_count(0 if value is None else value, path)
+
+
+def _check_snapshot(snapshot: Any, path: str) -> None:
+    _check_form(snapshot, dict, path)
+    for name, record in snapshot.items():
+        if not (isinstance(record, list) and len(record) > 1):
+            raise _damaged(f"{path}[{name!r}]", "a kind and its content", record)
+
+
+# A dict has exactly these keys, a list has any number of these items, an int is 0 or more, and a function checks.
 _CURSOR: dict[str, Any] = {"batches": int, "items": int, "own": object, "done": bool, "opening": int | None}
-_CURSOR |= {"changed": [str], "memory": dict}
-_PASS = {"epoch": int, "steps": int | None, "sampler_epochs": [int | None], "changed": dict}
-_PROGRESS = {"epoch": int, "batches": int, "ahead": [int], "cursors": [_CURSOR], "opening": int | None}
+_CURSOR |= {"changed": [str], "memory": _check_snapshot}
+_PASS = {"epoch": int, "steps": _check_steps, "sampler_epochs": [int | None], "changed": dict}
+_PROGRESS = {"epoch": int, "batches": _check_count, "ahead": [int], "cursors": [_CURSOR], "opening": int | None}
 _FORM = {"version": int, "seed": int, "sampler_seeds": [int], "sampler_epochs": [int | None], "progress": _PROGRESS}
 _FORM |= {"sampler_passes": [_PASS]}
 
@@ -109,8 +127,9 @@ def read_state(state: Any, description: dict[str, Any]) -> dict[str, Any]:
                 f"DataLoader.load_state_dict: the state was saved with {name} {theirs!r}, but this loader "
                 f"has {ours!r}. Build the loader as it was then; a random_split needs the same seed."
             )
-    if len(state["sampler_epochs"]) != len(description["sampler"]):
-        raise _damaged("state['sampler_epochs']", "one item for each sampler", state["sampler_epochs"])
+    for holder in state, *state["sampler_passes"]:
+        if len(holder["sampler_epochs"]) != len(description["sampler"]):
+            raise _damaged("state['sampler_epochs']", "one item for each sampler", holder["sampler_epochs"])
     return dict(state)
 
 
@@ -124,6 +143,8 @@ def _check_form(value: Any, form: Any, path: str) -> None:
         _check_form(value, list, path)
         for i, item in enumerate(value):
             _check_form(item, form[0], f"{path}[{i}]")
+    elif isinstance(form, FunctionType):
+        form(value, path)
     elif not isinstance(value, form) or (form is int and value < 0):
         raise _damaged(path, "an int of 0 or more" if form is int else getattr(form, "__name__", form), value)
 

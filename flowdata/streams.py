@@ -99,6 +99,11 @@ class StreamReader(Reader):
     def _resume(self, reply: Reply, cursor: Cursor, shards: int) -> None:
         self.cursor, self.items = cursor, self._open(shards)
         if cursor["own"] is not None:
+            if not self.has_state:
+                raise ValueError(
+                    "DataLoader: the state was saved from a stream with a state_dict, but this "
+                    f"{type(self.dataset).__name__} has none. Build the stream as it was then."
+                )
             self.dataset.load_state_dict(copy.deepcopy(cursor["own"]))
             # Streams differ in what their state means after the end. Running off the end again leaves any of
             # them as it was.
@@ -110,6 +115,11 @@ class StreamReader(Reader):
                 reply.place = reply.place._replace(position=position)
                 with self._draws(reply).active() as scope:
                     items = self.seeded(self.generators, reply, list, self._next_items(scope))
+                if len(items) < min(self.recipe.batch_size, cursor["items"] - position):
+                    raise ValueError(
+                        f"DataLoader: cannot resume by replay, as the stream ends after {position + len(items)} items "
+                        f"and the state was saved after {cursor['items']}. Build the stream as it was then."
+                    )
                 # A state of version 1 has the checksum of one item.
                 if not position and cursor["opening"] not in (None, checksum(items), checksum(items[:1])):
                     raise ValueError(

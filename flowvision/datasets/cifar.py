@@ -116,7 +116,11 @@ class CIFAR10(InMemoryDataset):
     def _parse_batch(self, is_pickled: bool, content: bytes, records: int) -> tuple[NDArray[np.uint8], list[int]]:
         if is_pickled:
             batch = load_dict(content)
-            pixels, labels = batch["data"], np.asarray(batch[f"{self._key_prefix}labels"])
+            pixels, labels = batch["data"], batch[f"{self._key_prefix}labels"]
+            # Lists that share their items make a small file and a vast array.
+            if not isinstance(labels, np.ndarray) and not all(isinstance(label, int) for label in labels):
+                raise ValueError("expected the labels to be a flat list of integers")
+            labels = np.asarray(labels)
         else:  # With no header, only its length can show that the file is whole.
             if len(content) != (expected := records * (self._label_bytes + _PIXELS)):
                 raise ValueError(f"expected {expected} bytes, got {len(content)}")

@@ -42,10 +42,14 @@ def install(content: Any, path: Path) -> None:
     """Copy an open file to `path`, where it appears whole or not at all. The caller holds the download lock."""
     path.parent.mkdir(exist_ok=True)
     unfinished = path.with_name(f".{path.name}.unfinished")
-    with unfinished.open("wb") as file:
-        shutil.copyfileobj(content, file)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with unfinished.open("wb") as file:
+            shutil.copyfileobj(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        unfinished.unlink(missing_ok=True)  # The disk may be full.
+        raise
     if path.exists():  # It may be somebody's edited copy.
         kept = path.replace(path.with_name(f"{path.name}.damaged"))
         warnings.warn(f"{path} was damaged and is downloaded again. The old file is {kept.name}", stacklevel=2)

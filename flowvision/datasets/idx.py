@@ -20,11 +20,13 @@ def read_idx(path: Path, ndim: int) -> NDArray[np.uint8]:
             magic, *shape = struct.unpack(f">{ndim + 1}I", file.read(4 * ndim + 4))
             if magic != _UNSIGNED_BYTES + ndim:
                 raise ValueError(f"it does not start as an IDX file of {ndim}-dimensional bytes")
-            if math.prod(shape) > MAX_BYTES:
+            if (size := math.prod(shape)) > MAX_BYTES:
                 raise ValueError(f"its header declares {shape}, which is over the limit of {MAX_BYTES} bytes")
-            values = np.empty(shape, np.uint8)
-            if file.readinto(values.reshape(-1).data) != values.size or file.read(1):
+            content = bytearray()  # It grows with what is there, not with what a damaged header claims.
+            while len(content) <= size and (chunk := file.read(1 << 20)):
+                content += chunk
+            if len(content) != size:
                 raise ValueError(f"its length does not match its header, which declares {shape}")
-            return values
+            return np.frombuffer(content, np.uint8).reshape(shape)
     except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
         raise DamagedFile(path, error) from error

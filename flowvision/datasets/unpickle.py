@@ -5,6 +5,7 @@ Not even NumPy's own constructors are trusted: given the object dtype, they take
 
 import io
 import pickle
+import pickletools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ import numpy as np
 
 def load_dict(content: bytes) -> dict[str, Any]:
     """Return a pickled dict, of Python 2 or 3. Its keys become strings; Python 2's other strings stay bytes."""
+    # The unpickler allocates whatever a damaged length or memo index asks for. Scanning first checks the lengths.
+    for code, argument, _ in pickletools.genops(content):
+        if code.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(content):
+            raise pickle.UnpicklingError(f"it is truncated or garbled: {code.name} {argument} in {len(content)} bytes")
     record = _Unpickler(io.BytesIO(content), encoding="bytes").load()
     return {as_text(key): value.array if isinstance(value, _Array) else value for key, value in record.items()}
 

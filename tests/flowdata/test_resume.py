@@ -264,3 +264,11 @@ def test_a_state_of_version_1_loads(dataset, options):
         del cursor["changed"], cursor["memory"]
     resumed.load_state_dict(state)
     assert frozen(resumed) == frozen(batches)
+
+
+def test_a_stream_that_has_become_too_short_is_refused():
+    loader = DataLoader(iter(range(9)), 2)
+    list(islice(loader, 3))
+    (resumed := DataLoader(iter(range(5)), 2)).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="ends after 5 items"):
+        list(resumed)

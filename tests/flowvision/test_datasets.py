@@ -224,8 +224,8 @@ def test_a_pickle_cannot_run_code(tmp_path):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("py/data_batch_3", lambda data: data[:-99], "truncated"),
-        ("py/data_batch_3", lambda data: b"", "Ran out of input"),
+        ("py/data_batch_3", lambda data: data[:-99], "(truncated|remain|exhausted)"),
+        ("py/data_batch_3", lambda data: b"", "exhausted"),
         ("py/data_batch_3", lambda data: cifar_files(100, False)["cifar-100-python/test"], "it has no 'labels'"),
         ("py/data_batch_3", lambda data: pickle.dumps({"data": PIXELS, "labels": [1]}), "for each of 1 labels"),
         ("py/data_batch_3", lambda data: pickle.dumps({"data": PIXELS.astype(object)}), "arrays of integers"),
@@ -255,3 +255,10 @@ def test_an_unfit_archive_is_named(damage, tmp_path):
     write(tmp_path, {"cifar-10-python.tar.gz": damage(FILES["cifar-10-python.tar.gz"])})
     with pytest.raises(DatasetError, match=r"cifar-10-python.tar.gz is damaged"):
         CIFAR10(tmp_path)
+
+
+@pytest.mark.parametrize("label", [3, 0.5, True, "cat", [1, 2]])
+def test_a_list_of_targets_may_hold_anything(label, mirror, tmp_path):
+    dataset = CIFAR10(tmp_path, train=False, transform=ToTensor(), download=True)
+    dataset.targets = [label] * len(dataset)
+    check_both_paths(dataset)

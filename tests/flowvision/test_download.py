@@ -1,5 +1,6 @@
 """Downloads, against a loopback server that misbehaves on request."""
 
+import errno
 import gzip
 import os
 import shutil
@@ -251,3 +252,16 @@ def test_an_archive_cannot_write_outside_its_folder(mirror, tmp_path, monkeypatc
     check_download(mirror, tmp_path / "deep" / "root", "good")
     assert files_in(tmp_path) == [f"deep/root/{name}" for name in UNPACKED]
     assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
+
+
+def test_a_full_disk_is_named_and_the_next_run_finishes(mirror, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    root = tmp_path / "my données [1]"
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", full)
+        with pytest.raises(DatasetError, match="No space left"):
+            CIFAR10(root, download=True)
+    assert files_in(root) == [f".{ARCHIVE}.partial"]
+    check_download(mirror, root, "good")
