@@ -1,7 +1,7 @@
 """Datasets that are held in memory, so that a whole batch is one gather."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,7 +61,7 @@ class InMemoryDataset(Dataset[tuple[Any, Any]]):
         image = self.data[index]
         if not isinstance(image, Image.Image):
             image = Image.fromarray(np.asarray(image))
-        return image if self.transform is None else self.transform(image), self._final_target(index)
+        return transformed(self, image, self._target(index))
 
     def __getbatch__(self, indices: NDArray[np.int64]) -> Any:
         pixels = numpy_view(self.data) if library_of(self.data) else self.data
@@ -70,12 +70,12 @@ class InMemoryDataset(Dataset[tuple[Any, Any]]):
         images = take(pixels, indices)
         images = self.transform(images if images.ndim == 4 else images[..., None])
         targets = self.targets
-        is_plain = type(targets) is np.ndarray and targets.dtype == np.int64 and targets.ndim == 1
-        if is_plain and self.target_transform is None:
-            return [images, targets[indices]]
-        with draws.current(len(indices)).active() as scope:
-            targets = [self._final_target(index) for scope.row, index in enumerate(indices.tolist())]
-        return in_one_library([images, default_collate(targets)])
+        if self.target_transform is None:
+            if type(targets) is np.ndarray and targets.dtype == np.int64 and targets.ndim == 1:
+                return [images, targets[indices]]
+            if type(targets) is list and set(map(type, rows := [targets[i] for i in indices.tolist()])) == {int}:
+                return [images, np.array(rows)]
+        return labelled(images, list(map(self._target, indices.tolist())), self.target_transform)
 
     @property
     def batch_needs_seeding(self) -> bool:
@@ -92,14 +92,26 @@ class InMemoryDataset(Dataset[tuple[Any, Any]]):
     def _target(self, index: int) -> Any:
         return self.targets[index]
 
-    def _final_target(self, index: int) -> Any:
-        target = self._target(index)
-        return target if self.target_transform is None else self.target_transform(target)
-
     @classmethod
     def _name(cls) -> str:
         """The dataset's name on mirrors. A subclass has its parent's, unless it has files of its own."""
         return next(base.__name__ for base in cls.__mro__ if "resources" in vars(base))
+
+
+def transformed(dataset: Any, image: Any, target: Any) -> tuple[Any, Any]:
+    """Return one sample, after the dataset's two transforms."""
+    return (
+        image if dataset.transform is None else dataset.transform(image),
+        target if dataset.target_transform is None else dataset.target_transform(target),
+    )
+
+
+def labelled(images: Any, targets: Sequence[Any], target_transform: Transform) -> Any:
+    """Return the batch of these finished images and their targets, each transformed under its sample's draws."""
+    if target_transform is not None:
+        with draws.current(len(targets)).active() as scope:
+            targets = [target_transform(target) for scope.row, target in enumerate(targets)]
+    return in_one_library([images, default_collate(tuple(targets))])
 
 
 def _are_images(pixels: Any) -> bool:

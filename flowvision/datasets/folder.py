@@ -6,16 +6,16 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flowdata import Dataset, default_collate, draws
-from flowdata.arrays import in_one_library
+from flowdata import Dataset
 from flowvision import transforms
-from flowvision.datasets.base import Transform
+from flowvision.datasets.base import Transform, labelled, transformed
 from flowvision.datasets.batches import BatchMaker
 from flowvision.datasets.cache import DecodedCache
 from flowvision.datasets.decode import Pixels, decode, default_loader
@@ -137,7 +137,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self._entry(index)
-        return self._transformed(self._load(path), label)
+        return transformed(self, self._load(path), label)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} files of {len(self.classes)} classes in {self.root})"
@@ -157,12 +157,6 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
 
     def _load(self, path: Any) -> Any:
         return self.loader(path)
-
-    def _transformed(self, sample: Any, label: Any) -> tuple[Any, Any]:
-        return (
-            sample if self.transform is None else self.transform(sample),
-            label if self.target_transform is None else self.target_transform(label),
-        )
 
     def _renumber(self, new: Mapping[str, int]) -> None:
         old, by_name = self._class_to_idx, {composed(name): number for name, number in new.items()}
@@ -225,14 +219,9 @@ class ImageFolder(DatasetFolder):
         paths, labels = zip(*map(self._entry, indices.tolist()), strict=True)
         with self._decoder() as load:
             if not transforms.takes_batches(self.transform):
-                return self._batches.through_any(self._transformed, load, paths, labels)
+                return self._batches.through_any(partial(transformed, self), load, paths, labels)
             images = self._batches.through_ours(self.transform, load, paths)
-        if images is NotImplemented:
-            return NotImplemented
-        if self.target_transform is not None:
-            with draws.current(len(labels)).active() as scope:
-                labels = tuple(self.target_transform(label) for scope.row, label in enumerate(labels))
-        return in_one_library([images, default_collate(labels)])
+        return NotImplemented if images is NotImplemented else labelled(images, labels, self.target_transform)
 
     @property
     def batch_needs_seeding(self) -> bool:
