@@ -14,6 +14,11 @@ from typing import Any
 import numpy as np
 
 
+def tensor_libraries() -> list[Any]:
+    """Return those of the modules `torch` and `flowcore` that have been imported."""
+    return [module for name in ("torch", "flowcore") if (module := sys.modules.get(name))]
+
+
 def library_of(value: object) -> Any:
     """Return the module `torch` or `flowcore` if `value` is one of its tensors, else None."""
     for name in ("torch", "flowcore"):

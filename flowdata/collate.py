@@ -88,6 +88,11 @@ class Collator:
                 return [self._field(each, f"{path}[{i}]") for i, each in enumerate(columns)]
         elif isinstance(first, (str, bytes)):
             return column
+        elif type(first) is np.ndarray and len(set(map(type, column))) > 1:
+            # A transform that is applied at random may leave some samples arrays, and make the others tensors.
+            library = next(filter(None, map(library_of, column)), None)
+            self._library = library or self._library
+            return self._arrays(column, library, path)
         elif isinstance(first, _NUMBERS):
             return self._arrays(column, None, path)
         elif library := library_of(first):
@@ -161,7 +166,7 @@ def _stack(column: Sequence[Any], path: str) -> np.ndarray:
 
 def _stack_torch(torch: Any, column: Sequence[Any], path: str) -> Any:
     try:
-        return torch.stack(tuple(column))
+        return torch.stack([torch.from_numpy(row.copy()) if type(row) is np.ndarray else row for row in column])
     except (RuntimeError, TypeError) as error:
         _check_shapes(column, path)
         error.add_note(f"default_collate: while stacking {path}")

@@ -165,6 +165,8 @@ class Subset(Dataset[T_co]):
     """The samples of `dataset` at `indices`."""
 
     def __init__(self, dataset: Any, indices: Any) -> None:
+        if is_array(indices) and str(indices.dtype).endswith("bool"):
+            raise TypeError("Subset: expected indices, got a mask of booleans. Pass np.flatnonzero(mask).")
         self.dataset = dataset
         self.indices = indices
 
@@ -286,7 +288,7 @@ def needs_seeding(dataset: Any) -> bool:
 
 def has_bulk_reader(dataset: Any) -> bool:
     """Say whether `__getitems__` would do more than pass a container's indices on."""
-    reader = getattr(dataset, "__getitems__", None)
+    reader = _own(dataset, "__getitems__")
     if getattr(reader, "__module__", None) in (__name__, "torch.utils.data.dataset"):
         return any(map(has_bulk_reader, parts_of(dataset)))
     return reader is not None
@@ -305,8 +307,16 @@ def as_numbers(indices: Any) -> np.ndarray | None:
 
 def read_samples(dataset: Any, indices: Sequence[Any]) -> Any:
     """Return the samples, through `__getitems__` if the dataset has it."""
-    reader = getattr(dataset, "__getitems__", None)
+    reader = _own(dataset, "__getitems__")
     return reader(indices) if reader else [dataset[index] for index in indices]
+
+
+def _own(dataset: Any, name: str, default: Any = None) -> Any:
+    """`getattr` without `__getattr__`, through which a wrapper would offer what belongs to the dataset inside it."""
+    try:
+        return object.__getattribute__(dataset, name)
+    except AttributeError:
+        return default
 
 
 _CONTAINERS = {cls.__name__: cls for cls in (TensorDataset, Subset, ConcatDataset, StackDataset)}
@@ -330,24 +340,24 @@ class _Transformed(Dataset[Any]):
 
 
 def _with_transform(dataset: Any, transform: Callable[[Any], Any] | None) -> Any:
-    twin = copy.copy(dataset)
-    joint = getattr(dataset, "transforms", None)
-    if hasattr(joint, "transform"):  # torchvision pairs the two transforms, and some datasets call the pair.
-        twin.transforms = copy.copy(joint)
-        twin.transforms.transform = transform
-    elif joint is not None:
+    joint, has_one = _own(dataset, "transforms"), _own(dataset, "transform", ...) is not ...
+    if joint is not None and not hasattr(joint, "transform"):
         raise TypeError(
             f"with_transform: cannot replace the `transforms` of {type(dataset).__name__}. Build the dataset "
             "again with the other transforms, and take Subset(that, split.indices)."
         )
-    if hasattr(dataset, "transform"):
+    if not (has_one or is_a(dataset, Subset, ConcatDataset)):
+        return _Transformed(dataset, transform)
+    twin = copy.copy(dataset)
+    if joint is not None:  # torchvision pairs the two transforms, and some datasets call the pair.
+        twin.transforms = copy.copy(joint)
+        twin.transforms.transform = transform
+    if has_one:
         twin.transform = transform
     elif is_a(dataset, Subset):
         twin.dataset = _with_transform(dataset.dataset, transform)
-    elif is_a(dataset, ConcatDataset):
-        twin.datasets = [_with_transform(part, transform) for part in dataset.datasets]
     else:
-        return _Transformed(dataset, transform)
+        twin.datasets = [_with_transform(part, transform) for part in dataset.datasets]
     return twin
 
 

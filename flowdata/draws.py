@@ -17,6 +17,8 @@ from flowdata.seeding import Place, draw_seed, mix
 Words = NDArray[np.uint64]
 
 _STEP = 0x9E3779B97F4A7C15
+_MASK = 2**64 - 1
+_FEW = 24  # Up to this many numbers of one sample, Python's integers are quicker than NumPy's calls.
 _scope: ContextVar["Scope | None"] = ContextVar("draws", default=None)
 
 
@@ -36,6 +38,8 @@ class Draws:
 
     def uniform(self, columns: int) -> NDArray[np.float64]:
         """Return each sample's next `columns` numbers in [0, 1), as one row."""
+        if self._count == 1 and columns <= _FEW:
+            return np.array([[(word >> 11) * 2.0**-53 for word in self._next_of_one(columns)]])
         return (self._next_words(columns) >> 11) * 2.0**-53
 
     def select(self, rows: Any) -> "Draws":
@@ -52,11 +56,23 @@ class Draws:
     def _next_words(self, columns: int) -> Words:
         root = self if self._root is None else self._root
         with root._lock:  # Threads that share out a batch must agree on one array of states.
-            if root._states is None:
-                root._states = root._start()
-            steps = root._states[self._rows, None] + np.arange(columns + 1, dtype=np.uint64) * _STEP
-            root._states[self._rows] = steps[:, -1]
+            states = root._started()
+            steps = states[self._rows, None] + np.arange(columns + 1, dtype=np.uint64) * _STEP
+            states[self._rows] = steps[:, -1]
         return _scramble(steps[:, 1:])
+
+    def _next_of_one(self, columns: int) -> list[int]:
+        root, row = (self, 0) if self._root is None else (self._root, self._rows.item())
+        with root._lock:
+            states = root._started()
+            state = states.item(row)
+            states[row] = (state + columns * _STEP) & _MASK
+        return [_scramble_one(state + step * _STEP) for step in range(1, columns + 1)]
+
+    def _started(self) -> Words:
+        if self._states is None:
+            self._states = self._start()
+        return self._states
 
 
 class Scope:
@@ -95,6 +111,17 @@ def current(count: int) -> Draws:
     return Draws(count, lambda: _spread(int(draws._next_words(1).sum()), 0, count))
 
 
+def bookmark() -> Callable[[], None]:
+    """Return a function that takes back what this thread's samples draw from here on."""
+    if (scope := _scope.get()) is None:
+        return lambda: None
+    if scope.draws is None:
+        scope.draws = scope.make()
+    root = scope.draws if scope.draws._root is None else scope.draws._root
+    saved = root._started().copy()
+    return lambda: np.copyto(root._started(), saved)
+
+
 def draws_at(place: Place, count: int, purpose: str, indices: Callable[[], Any]) -> Draws:
     """Return the draws of `count` samples from `place` on. `indices` gives an int64 for each, or one for all."""
 
@@ -106,6 +133,8 @@ def draws_at(place: Place, count: int, purpose: str, indices: Callable[[], Any])
 
 
 def _spread(seed: int, first: int, count: int) -> Words:
+    if count == 1:
+        return np.array([_scramble_one(seed + (first + 1) * _STEP)], np.uint64)
     return _scramble(np.arange(first + 1, first + count + 1, dtype=np.uint64) * _STEP + seed)
 
 
@@ -114,3 +143,10 @@ def _scramble(words: Any) -> Words:
     words = (words ^ words >> 27) * 0x94D049BB133111EB
     scrambled: Words = words ^ words >> 31
     return scrambled
+
+
+def _scramble_one(word: int) -> int:
+    word &= _MASK
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & _MASK
+    return word ^ word >> 31

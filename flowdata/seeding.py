@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowdata.arrays import tensor_libraries
+
 inside_loader = ContextVar("inside_loader", default=False)
 """True while a loader runs its sampler under the epoch's seed."""
 
@@ -74,8 +76,11 @@ def draw_seed(generator: Any = None) -> int:
         return generator.getrandbits(53)
     if torch and isinstance(generator, torch.Generator):
         return int(torch.randint(1 << 53, (), generator=generator, device=generator.device))
+    if (flow := sys.modules.get("flowcore")) and isinstance(generator, flow.Generator):
+        return mix(int(generator.keys(1)))
     raise TypeError(
-        f"expected a generator of torch, NumPy or random, got {type(generator).__name__}. For an integer, pass seed=."
+        f"expected a generator of flowcore, torch, NumPy or random, got {type(generator).__name__}. For an integer, "
+        "pass seed=."
     )
 
 
@@ -97,6 +102,7 @@ def _find_spare_normal() -> slice:
 # batch. So one is copied as bytes; the other is swapped out, which leaves only its spare draw to copy.
 _PYTHON_TWISTER = _memory_of(_python, _random.Random)
 _NUMPY_SPARE = _memory_of(_legacy._rand, np.random.RandomState)[_find_spare_normal()]
+_TWISTER_BYTES = 625 * 4  # NumPy's has 624 words and a position.
 
 
 class Generators:
@@ -127,7 +133,23 @@ class Generators:
         finally:
             self.restore(saved)
 
+    def bookmark(self) -> Callable[[], None]:
+        """Return a function that takes back every draw from here on."""
+        saved, bits = self.save(), _legacy.get_bit_generator()
+        is_twister = type(bits) is np.random.MT19937
+        state = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else bits.state
+
+        def rewind() -> None:
+            if is_twister:
+                ctypes.memmove(bits.ctypes.state_address, state, _TWISTER_BYTES)
+            else:
+                bits.state = state
+            self.restore(saved)
+
+        return rewind
+
     def save(self) -> tuple[Any, ...]:
+        """NumPy's global state is only set aside, so `seed` must follow before anything draws."""
         torch, flow = sys.modules.get("torch"), sys.modules.get("flowcore")
         return (
             _PYTHON_TWISTER.tobytes(),
@@ -175,8 +197,12 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
 
     The search follows attributes, containers, closures and the globals that the user's own code names.
     """
-    torch = sys.modules.get("torch")
-    kinds = (random.Random, np.random.Generator, np.random.RandomState, *([torch.Generator] if torch else []))
+    kinds = (
+        random.Random,
+        np.random.Generator,
+        np.random.RandomState,
+        *(each.Generator for each in tensor_libraries()),
+    )
     seen = {id(value): value for value in (*(getattr(*home) for home in global_generators()), *ignore)}
     found: dict[str, Any] = {}
 

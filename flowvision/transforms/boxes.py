@@ -40,7 +40,12 @@ def paste_boxes(planes: Array, boxes: Rows, source: Array, donors: Rows) -> Arra
                 out[row, :, down, across] = source[donor, :, down, across]
         return out
     # On a GPU, one pass over everything is cheaper than a launch for each image.
-    top, left, height, width = xp.asarray(boxes.T).reshape(4, -1, 1, 1, 1)
-    y, x = xp.arange(planes.shape[2])[:, None], xp.arange(planes.shape[3])
-    inside = (y >= top) & (y < top + height) & (x >= left) & (x < left + width)
-    return xp.where(inside, source[xp.asarray(donors)], planes)
+    down, across = map(xp.asarray, spans_of(boxes, planes.shape[2:]))
+    return xp.where(down[:, None, :, None] & across[:, None, None], source[xp.asarray(donors)], planes)
+
+
+def spans_of(boxes: Rows, size: tuple[int, int]) -> tuple[Rows, Rows]:
+    """Return which rows, (N, H), and which columns, (N, W), each box covers."""
+    top, left, height, width = boxes.T.astype(np.uint32)[..., None]
+    # What lies before a box wraps round to a large number.
+    return np.arange(size[0], dtype=np.uint32) - top < height, np.arange(size[1], dtype=np.uint32) - left < width

@@ -109,6 +109,9 @@ class RandomCrop(Transform):
         return self._cut(mask, *drawn, mask_fill(self.fill))
 
     def _cut(self, pixels: Pixels, paddings: list[Margins], corners: Rows, fill: Colour) -> Pixels:
+        if is_picture(pixels) and pixels.mode in ("L", "RGB") and self._pads_with_black(paddings, fill):
+            top, left = corners[0].tolist()  # What a crop finds outside is black already.
+            return crop(pixels, top - paddings[0][1], left - paddings[0][0], *self.size)
         for margins in paddings:
             pixels = pad(pixels, margins, fill, self.padding_mode)
         if len(corners) == 1:
@@ -119,6 +122,10 @@ class RandomCrop(Transform):
         strides = pixels.strides[0], *pixels.strides[2:], *pixels.strides[1:]
         windows = xp.lib.stride_tricks.as_strided(pixels, (*places, channels, *self.size), strides)
         return windows[xp.arange(count), xp.asarray(corners[:, 0]), xp.asarray(corners[:, 1])]
+
+    def _pads_with_black(self, paddings: list[Margins], fill: Colour) -> bool:
+        is_black = self.padding_mode == "constant" and type(fill) is int and not fill
+        return is_black and len(paddings) == 1 and min(paddings[0]) >= 0
 
 
 class _Flip(Transform):

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from flowdata import draws
-from flowdata.arrays import library_of, map_arrays, wrapper_of
+from flowdata.arrays import library_of, map_arrays
 from flowvision.transforms.forms import MAX_CHANNELS, array_of, is_array, like
 from flowvision.transforms.planes import Array, is_picture, namespace, on_host, planes_of
+from flowvision.transforms.trial import call_users
 
 
 def call(step: Callable[[Any], Any], value: Any) -> Any:
@@ -18,7 +17,7 @@ def call(step: Callable[[Any], Any], value: Any) -> Any:
     if is_picture(value):
         return step(value)
     if not _is_torch_code(step):
-        return _call_users(step, value)
+        return call_users(step, value)
     if not is_array(value):
         return step(map_arrays(_torch_tensor, value))
     if _is_torch_tensor(value) and not _holds_pixels(value):
@@ -48,17 +47,6 @@ def one_by_one(step: Callable[..., Any], images: Any, masks: Any = None) -> Any:
             row = scope.row
             results.append(step(images[row]) if masks is None else step(images[row], masks[row]))
     return _stack(results) if masks is None else tuple(_stack(list(parts)) for parts in zip(*results, strict=True))
-
-
-def _call_users(step: Callable[[Any], Any], value: Any) -> Any:
-    """Nothing tells `lambda x: x.view(-1)`, written for torch's ToTensor, from code for an array, except to try it."""
-    try:
-        return step(value)
-    except (AttributeError, TypeError):
-        library = sys.modules.get("torch") or sys.modules.get("flowcore")
-        if library is None or not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
-            raise
-        return step(wrapper_of(library)(value.copy()))
 
 
 def _stack(results: list[Any]) -> Any:

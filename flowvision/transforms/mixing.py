@@ -7,11 +7,14 @@ import numpy as np
 
 from flowdata.arrays import fields, map_leaves
 from flowvision.transforms.base import Transform, below, generator_of, uniform_for
-from flowvision.transforms.boxes import paste_boxes
+from flowvision.transforms.boxes import paste_boxes, spans_of
 from flowvision.transforms.forms import array_of, is_array, like, unpack
 from flowvision.transforms.planes import Array, Rows, floats_of, namespace, per_image, rounded_like, unbuffered
 
 __all__ = ["CutMix", "MixUp"]
+
+_PAIRS = (slice(1, None), slice(None, -1)), (slice(None, 1), slice(-1, None))  # A roll, with no copy.
+_TINY = 4096  # Up to this many values in an image, a pass over all of them costs less than a call for its box.
 
 
 class _Mixing(Transform):
@@ -76,8 +79,7 @@ class MixUp(_Mixing):
     def mix(self, planes: Array, shares: Rows, uniform: Rows) -> tuple[Array, Rows]:
         floats = planes if planes.dtype in (np.float32, np.float64) else floats_of(planes)
         out = namespace(planes).empty_like(floats)
-        pairs = (slice(1, None), slice(None, -1)), (slice(None, 1), slice(-1, None))  # A roll, with no copy.
-        for own, other in pairs:
+        for own, other in _PAIRS:
             part = namespace(planes).subtract(floats[own], floats[other], out=out[own])
             part *= per_image(shares[own], part)
             part += floats[other]
@@ -92,8 +94,19 @@ class CutMix(_Mixing):
         centres, reach = below(uniform, size), below(np.sqrt(1 - shares)[:, None] / 2, size)
         corners = np.maximum(centres - reach, 0)
         sides = np.minimum(centres + reach, size) - corners
-        mixed = paste_boxes(planes, np.hstack([corners, sides]), planes, np.arange(len(planes)) - 1)
-        return mixed, 1 - sides.prod(1) / size.prod()
+        return _with_boxes_swapped(planes, np.hstack([corners, sides])), 1 - sides[:, 0] * sides[:, 1] / size.prod()
+
+
+def _with_boxes_swapped(planes: Array, boxes: Rows) -> Array:
+    count, channels, height, width = planes.shape
+    if not isinstance(planes, np.ndarray) or channels * height * width > _TINY or not planes.flags.c_contiguous:
+        return paste_boxes(planes, boxes, planes, np.arange(count) - 1)
+    down, across = spans_of(boxes, (height, width))
+    inside = down.repeat(width, 1) & across.repeat(height, 0).reshape(count, -1)  # Broadcasting has short loops.
+    out, inside = planes.copy(), inside.reshape(count, 1, height, width)
+    for own, other in _PAIRS:
+        np.copyto(out[own], planes[other], where=inside[own])
+    return out
 
 
 def _find_labels(batch: Any) -> Any:

@@ -3,10 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import flowcore as flow
 from flowdata import (
     ChainDataset,
     ConcatDataset,
     DataLoader,
+    RandomSampler,
     StackDataset,
     Subset,
     TensorDataset,
@@ -149,3 +151,53 @@ def test_streams_chain():
 def test_bad_arguments(make, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         make()
+
+
+class Doubles:
+    """Hands everything else on to the dataset inside."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return 2 * self.inner[index]
+
+
+class InBulk(list):
+    transform = None
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("inner", [InBulk(range(4)), Subset(InBulk(range(4)), range(4))])
+def test_a_wrapper_is_not_bypassed_through_its_getattr(inner):
+    for dataset in Doubles(inner), Subset(Doubles(inner), range(4)):
+        assert next(iter(DataLoader(dataset, 4))).tolist() == [0, 2, 4, 6]
+    assert Subset(Doubles(inner), [3]).with_transform(str)[0] == "6"
+
+
+def test_a_mask_is_not_taken_for_indices():
+    with pytest.raises(TypeError, match="flatnonzero"):
+        Subset(range(3), np.arange(3) > 0)
+
+
+def test_a_flowcore_generator_fixes_splits_and_orders():
+    def run(seed):
+        generator = flow.Generator().manual_seed(seed)
+        splits = [random_split(range(40), [30, 10], generator)[0] for _ in range(2)]
+        assert splits[0].indices != splits[1].indices
+        loaders = [
+            flow.utils.data.DataLoader(splits[0], 30, shuffle=True, generator=generator),
+            flow.utils.data.DataLoader(splits[0], 30, sampler=RandomSampler(splits[0], generator=generator)),
+        ]
+        return [tuple(batch.tolist()) for loader in loaders * 2 for batch in loader]
+
+    assert run(42) == run(42)
+    assert len({*run(42), *run(43)}) == 8

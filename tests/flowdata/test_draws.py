@@ -133,3 +133,13 @@ def test_draws_are_uniform_and_uncorrelated():
     assert values.min() >= 0 and values.max() < 1
     assert np.histogram(values, 10, (0, 1))[0] == pytest.approx(6000, abs=300)
     assert np.corrcoef(np.hstack([values[1:], values[:-1]]).T) == pytest.approx(np.eye(6), abs=0.03)
+
+
+@pytest.mark.parametrize("columns", [0, 1, 24, 25])
+def test_one_sample_draws_what_its_row_of_a_batch_does(columns):
+    whole, parts = (draws.draws_at(Place(2**52, 1, 7), 3, "sample", lambda: -5) for _ in range(2))
+    alone = draws.draws_at(Place(2**52, 1, 9), 1, "sample", lambda: -5)
+    for _ in range(3):
+        expected = whole.uniform(columns)[2:]
+        np.testing.assert_array_equal(parts.select(slice(2, 3)).uniform(columns), expected, strict=True)
+        np.testing.assert_array_equal(alone.uniform(columns), expected, strict=True)

@@ -3,7 +3,9 @@ import random
 import numpy as np
 import pytest
 
+import flowcore as flow
 from flowdata import DataLoader, DistributedSampler, RandomSampler, TensorDataset
+from flowdata.seeding import Generators
 from tests.flowdata.fixtures import Calls, Noisy, firsts, frozen, run_python
 
 
@@ -152,3 +154,16 @@ def test_flowcores_draws_belong_to_the_batch():
     assert inline == forked
     assert len(set(inline)) == 8
     assert flow.get_rng_state() == before
+
+
+def test_a_bookmark_takes_back_every_draw():
+    held = np.random.default_rng(0)
+
+    def draw():
+        return [random.gauss(), held.random(), *np.random.randn(701), flow.rand(1).item()]
+
+    draw()
+    rewind = Generators({"held": held}).bookmark()
+    first = draw()
+    rewind()
+    assert draw() == first != draw()

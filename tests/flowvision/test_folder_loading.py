@@ -116,7 +116,8 @@ def test_every_core_decodes_and_no_thread_is_left(root, monkeypatch, more):
     monkeypatch.setattr(batches, "_stack_if_small", lambda *arguments: None)
     dataset, before = ImageFolder(root, augment(*more)), threading.active_count()
     next(iter(DataLoader(dataset, 12)))
-    assert (len(names), threading.active_count()) == (3, before)
+    assert len(names) == 3
+    assert threading.active_count() <= before  # An earlier test's thread may have ended meanwhile.
 
 
 @pytest.mark.parametrize("role", ["transform", "target_transform", "loader"])

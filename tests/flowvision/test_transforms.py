@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import flowcore as flow
-from flowdata import DataLoader
+from flowdata import DataLoader, draws
 from flowvision import datasets, utils
 from flowvision import transforms as T
 from flowvision.transforms import Compose, Normalize, ToTensor
@@ -177,3 +177,51 @@ def test_bytes_floats_and_pil_images_make_one_grid(tmp_path):
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+class Brightens:
+    """Draws from three sources and works in place, before it turns out to need a tensor."""
+
+    def __init__(self):
+        self.rng, self.calls = np.random.default_rng(0), 0
+
+    def __call__(self, image):
+        self.calls += 1
+        image += float(self.rng.random() + np.random.rand() + draws.current(1).uniform(1)[0, 0])
+        return image.view(-1)
+
+
+def test_trying_a_function_of_tensors_on_an_array_leaves_no_trace():
+    def batches(*steps):
+        dataset = datasets.FashionMNISTSample(train=False, transform=Compose([ToTensor(), *steps]))
+        return next(iter(DataLoader(dataset, 5, seed=0)))[0].numpy()
+
+    tried, told = Brightens(), Brightens()
+    np.testing.assert_array_equal(batches(np.asarray, tried), batches(flow.as_tensor, told))
+    assert (tried.calls, told.calls) == (6, 5)
+
+
+def test_a_function_that_fails_both_ways_raises_its_first_error():
+    with pytest.raises(AttributeError, match=r"'numpy.ndarray' object has no attribute 'shpae'") as caught:
+        Compose([ToTensor(), lambda image: image.astype(float).shpae])(GREY)
+    assert "flowcore tensor in place of" in caught.value.__notes__[-1]
+
+
+@pytest.mark.parametrize("size", [(5, 7), (32, 32), (40, 90)])
+def test_cutmix_gives_the_same_whatever_the_order_in_memory(size):
+    def mixed(images):
+        flow.manual_seed(1)
+        return T.CutMix(num_classes=9)(images, np.arange(9))[0]
+
+    images = noise(9, *size, 3).astype(np.float32).transpose(0, 3, 1, 2)
+    np.testing.assert_array_equal(mixed(images), mixed(images.copy()))
+
+
+@pytest.mark.parametrize("padding", [3, (1, 4), (0, 1, 2, 5), (-1, 2)])
+def test_a_picture_is_padded_and_cropped_as_an_array_is(padding):
+    def crops(image):
+        flow.manual_seed(1)
+        return [np.asarray(T.RandomCrop(6, padding)(image)) for _ in range(20)]
+
+    image = noise(8, 9, 3)
+    np.testing.assert_array_equal(crops(picture(image)), crops(image))

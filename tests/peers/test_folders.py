@@ -16,6 +16,9 @@ from flowvision import datasets
 from flowvision.datasets import threads
 from tests.flowvision.pictures import fill, pets
 
+# JAX, once another test has started it, and Python 3.12 both warn at any fork.
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
 names = st.text("aB1 -_é", min_size=1, max_size=2)
 endings = st.sampled_from([".jpg", ".JPEG", ".png", ".webp", ".txt", ".gif", ""])
 

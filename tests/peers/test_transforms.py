@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.autoaugment import _apply_op
 
 import flowcore as flow
+from flowdata import default_collate
 from flowvision import transforms as T
 from flowvision import utils
 from flowvision.transforms import functional as F
@@ -329,3 +330,10 @@ def test_grids(shape, options):
     utils.save_image(tensor, ours, "png", **options)
     torchvision.utils.save_image(tensor, theirs, "png", **options)
     close(Image.open(ours), Image.open(theirs))
+
+
+@pytest.mark.parametrize("tensor_first", [False, True])
+def test_samples_that_a_random_step_made_tensors_are_collated_with_the_others(tensor_first):
+    samples = [np.ones((1, 2, 2), np.float32), torch.zeros(1, 2, 2)][:: -1 if tensor_first else 1]
+    images, labels = default_collate([(sample, 1) for sample in samples])
+    assert (type(images), type(labels), images[int(tensor_first)].sum()) == (torch.Tensor, torch.Tensor, 4)
