@@ -69,6 +69,9 @@ class Stream:
     def __exit__(self, *args):
         machine.local.streams[machine.local.device].pop()
 
+    def use(self):
+        machine.local.streams[machine.local.device][-1:] = [self]
+
     def synchronize(self):
         self._queue.wait()
 

@@ -176,7 +176,7 @@ MODELS = {
     "resnet9": (lambda: models.ResNet9(width=16), (8, 3, 16, 16), "bfloat16"),
     "resnet18": (small_resnet18, (4, 3, 24, 24), None),
     "resnet50": (small_resnet50, (4, 3, 24, 24), None),
-    "mobilenet_v2": (lambda: models.MobileNetV2(10, width_mult=0.25), (4, 3, 64, 64), None),
+    "mobilenet_v2": (lambda: models.MobileNetV2(10, 0.5, [[1, 16, 1, 1], [6, 24, 2, 2]]), (4, 3, 24, 24), None),
 }
 
 

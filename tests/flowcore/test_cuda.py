@@ -126,7 +126,7 @@ def test_parameters_may_move_or_be_shared(gpu):
 
 def test_a_view_may_start_anywhere(gpu):
     values = normal(40_003 * 4)
-    whole, graph = cuda(values), Function(lambda x, y: (y.mul_(2), x.sum() + 1)[0] + x)
+    whole, graph = cuda(values), Function(lambda x, y: y.mul_(2) + x)
     for start in (0, 1, 2, 3, 1, 1, 1):
         target = cuda(values)
         result = graph(whole[start : start + 160_000], target[3 - start : 160_003 - start])

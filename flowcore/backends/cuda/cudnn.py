@@ -76,7 +76,7 @@ class Cudnn:
         for index in range(graph.get_execution_plan_count()):
             try:
                 graph.build_plan_at_index(index)
-            except (RuntimeError, cudnn.cudnnGraphNotSupportedError):
+            except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError):
                 continue  # It is barred, or does not support the problem after all.
             name = f"cuDNN {graph.get_plan_name_at_index(index)}"
             yield Routine(name, graph.get_workspace_size_plan_at_index(index), partial(run, index))

@@ -42,6 +42,7 @@ class Driver:
     def __init__(self, index: int) -> None:
         self.index, self.peak_bytes = index, 0
         self._lock = threading.RLock()
+        self._outer: list[Stream] = []
         self._kernels: dict[str, Any] = {}
         _check_not_forked()
         try:
@@ -74,12 +75,14 @@ class Driver:
     def __enter__(self) -> None:
         _check_not_forked()
         self._device.__enter__()
-        self.stream.__enter__()
         self._lock.acquire()
+        # Not by `with`, which would forget a stream that the caller chose by `use()`.
+        self._outer.append(self._cuda.get_current_stream())
+        self.stream.use()
 
     def __exit__(self, *error: object) -> None:
+        self._outer.pop().use()
         self._lock.release()
-        self.stream.__exit__()
         self._device.__exit__()
 
     def select(self) -> None:

@@ -123,6 +123,8 @@ class _Bench:
         self.buffers = list(buffers.values())
         self.layouts: Layouts = dict(zip(self.buffers, problem.layouts, strict=True))
         (kernel,) = lower(Cluster([node], {node: None}, dict.fromkeys(operands)), "trial", buffers, REGISTRY)
+        self.scale = (kernel.fold.length if kernel.fold else 1) ** -0.25
+        """Of the noise, so that a long sum stays within the range of float16."""
         self.codes: list[Code] = schedule(kernel, self.layouts, driver.processors)
 
     def try_routines(self, routines: Iterator[Routine]) -> Verdict:
@@ -130,7 +132,7 @@ class _Bench:
         memory = {b: driver.allocate(len(layout.extent) * b.dtype.itemsize) for b, layout in self.layouts.items()}
         addresses = [memory[buffer][1] for buffer in self.buffers]
         for buffer, address in zip(self.buffers[:2], addresses, strict=False):
-            self._fill(buffer, address, random.uniform(-1, 1, SAMPLE))
+            self._fill(buffer, address, random.uniform(-self.scale, self.scale, SAMPLE))
         generated = [
             bind(driver, run, code.tasks, [memory[buffer][1] for buffer in code.kernel.buffers], 0)
             for run, code in zip(compile_codes(driver, self.codes), self.codes, strict=True)
