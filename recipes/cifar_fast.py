@@ -74,9 +74,10 @@ class Net(nn.Module):
     def whiten_for(self, images: NDArray[np.float32]) -> None:
         """The filters become the scaled eigenvectors of the patches' covariance, and their negatives."""
         windows = np.lib.stride_tricks.sliding_window_view(images, (3, 2, 2), (1, 2, 3))
+        patches = np.moveaxis(windows, (4, 5, 6), (0, 1, 2)).reshape(12, -1)
         # Not a matrix product, whose rounding would depend on the number of threads.
-        covariance = np.einsum("nxyzabc,nxyzdef->abcdef", windows, windows, dtype=np.float64).reshape(12, 12)
-        values, vectors = np.linalg.eigh(covariance / (windows.size / 12))
+        covariance = np.einsum("in,jn->ij", patches, patches, dtype=np.float64) / patches.shape[1]
+        values, vectors = np.linalg.eigh(covariance)
         filters = (vectors / np.sqrt(values + 5e-4)).T[::-1].reshape(12, 3, 2, 2)
         self.whiten.load_state_dict({"weight": np.concatenate([filters, -filters]), "bias": np.zeros(24)})
 

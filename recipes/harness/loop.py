@@ -173,7 +173,7 @@ class _Run:
                 due = save_due or now - self._reported >= REPORT_SECONDS or self.interrupts.received
                 if any(distributed.gather_objects(due)):
                     done, self._reported = min((number + 1) * size, total), now
-                    progress.show(done, self._training_score().loss, self.train.loader.stats().wait_share)
+                    progress.show(done, self._training_score().loss, self.train.loader.stats().waited)
                     self.heed_interrupts()
                     if distributed.broadcast_object(save_due):
                         self._save()

@@ -11,19 +11,24 @@ LINE_SECONDS = 30.0
 
 
 class Progress:
-    """Counts images. `done` of the `total` were seen before a resume, and do not count towards the rate."""
+    """Counts images. Rates are taken from the first report on, since the time before it may have gone to compiling."""
 
     def __init__(self, title: str, total: int, done: int) -> None:
-        self._title, self._total, self._first = title, total, done
-        self._began = self._last_line = perf_counter()
+        self._title, self._total, self._last_line = title, total, perf_counter()
+        self._first: tuple[float, int, float] | None = None
         self._bar = None
         if is_first() and sys.stderr.isatty():
             layout = "{desc} {percentage:3.0f}%|{bar}|{postfix}"
             self._bar = tqdm(desc=title, total=total, initial=done, leave=False, bar_format=layout, dynamic_ncols=True)
 
-    def show(self, done: int, loss: float, wait_share: float) -> None:
+    def show(self, done: int, loss: float, waited: float) -> None:
+        """`waited` is the seconds that this epoch has spent in the loader."""
         now = perf_counter()
-        rate = (done - self._first) / (now - self._began)
+        if self._first is None:
+            self._first = now, done, waited
+            return
+        began, done_before, waited_before = self._first
+        rate, wait_share = (done - done_before) / (now - began), (waited - waited_before) / (now - began)
         left = tqdm.format_interval((self._total - done) / rate)
         figures = f"loss {loss:.4f}, {rate:,.0f} images/s, {left} left, {wait_share:.0%} waiting for data"
         if self._bar is not None:

@@ -1,5 +1,6 @@
 """`recipes.cifar_fast` against the same recipe in PyTorch, from the same weights and on the same batches."""
 
+import signal
 import sys
 
 import numpy as np
@@ -11,7 +12,7 @@ from flowvision import datasets
 from recipes import cifar_fast, harness
 
 
-def test_cifar_fast_takes_pytorch_s_steps(mirror, tmp_path, monkeypatch):
+def test_cifar_fast_takes_pytorch_s_steps_across_a_resume(mirror, tmp_path, monkeypatch):
     monkeypatch.setenv("FLOW_DATA", str(tmp_path))
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     batches, start, fit, read = [], {}, harness.fit, cifar_fast.DeviceImages.__getbatch__
@@ -20,6 +21,8 @@ def test_cifar_fast_takes_pytorch_s_steps(mirror, tmp_path, monkeypatch):
         batch = read(dataset, indices)
         if dataset.augment:
             batches.append([torch.tensor(np.asarray(part)) for part in batch])
+            if len(batches) == 7:  # After the first step of Lookahead, and within an epoch.
+                signal.raise_signal(signal.SIGTERM)
         return batch
 
     def noting_fit(model, *args, **kwargs):
@@ -28,7 +31,10 @@ def test_cifar_fast_takes_pytorch_s_steps(mirror, tmp_path, monkeypatch):
 
     monkeypatch.setattr(cifar_fast.DeviceImages, "__getbatch__", noting_read)
     monkeypatch.setattr(harness, "fit", noting_fit)
-    cifar_fast.main(["--images=16", "--width=4", "--batch-size=8", "--epochs=4", "--out", str(tmp_path / "run")])
+    command = ["--images=16", "--width=4", "--batch-size=8", "--epochs=4", "--out", str(tmp_path / "run")]
+    with pytest.raises(SystemExit):
+        cifar_fast.main(command)
+    cifar_fast.main([*command, "--resume"])
     saved = harness.load_checkpoint(tmp_path / "run" / "last.safetensors")
 
     model = peer.Net(peer.tensors(datasets.CIFAR10(), 16)[0], 4)
