@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from flowcore import distributed
 from flowdata import DataLoader
 from flowvision import transforms
+from recipes import harness
 from recipes.harness.batches import _Share
 from tests import ranks
 from tests.flowcore.support import assert_close
@@ -57,3 +59,9 @@ def test_ranks_do_not_repeat_each_other_s_global_draws():
             return np.array([np.random.rand(), random.random()])
 
     assert len(np.unique([list(DataLoader(_Share(Noise(), rank, 2), 4, seed=0)) for rank in range(2)])) == 8
+
+
+def test_each_rank_of_a_machine_takes_its_own_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(distributed, "get_local_rank", lambda: 1)
+    chosen = [harness.start(harness.parser(), argv).device for argv in ([], ["--device=cuda"], ["--device=cuda:0"])]
+    assert list(map(str, chosen)) == ["cuda:1", "cuda:1", "cuda:0"]
