@@ -355,3 +355,12 @@ def test_contiguous_copies_a_strided_input_as_in_eager_mode():
     x = flow.ones(2, 3)
     Function(lambda x: x.contiguous().mul_(2))(x.T)
     assert (x == 1).all()
+
+
+def test_attributes_that_build_does_not_name_are_not_touched():
+    class Proxy:
+        def __getattribute__(self, name):
+            raise AssertionError(f"asked for {name}")
+
+    settings = SimpleNamespace(factor=2, unrelated=Proxy())
+    assert Function(lambda x: x * settings.factor)(flow.ones(1)).item() == 2

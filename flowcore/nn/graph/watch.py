@@ -131,7 +131,8 @@ class Watch:
         own = getattr(value, "__dict__", None)
         if isinstance(own, dict):
             # Containers reach their layers by no name, and a new attribute may be one that the code looks for.
-            layers = {name for name, part in own.items() if isinstance(part, Module | Parameter)}
+            # `isinstance` would ask each attribute for its `__class__`, which sets off lazy and deprecated ones.
+            layers = {name for name, part in own.items() if issubclass(type(part), Module | Parameter)}
             self._probes.append((len, own))
             yield from self._entries(own, self._names & own.keys() | layers)
 
