@@ -74,6 +74,7 @@ def scatter_add(input: Tensor, dim: int, index: Any, src: Any) -> Tensor:
 def _scatter_by(input: Tensor, dim: int, index: Any, source: Any, add: bool) -> Tensor:
     dim = dimension(dim, input.ndim)
     index, source = _indices(input, index, dim), input._operand(source, input.dtype).to(input)
+    index = index.reshape(1) if input.ndim == 1 and not index.ndim else index
     source = _cut_to(source, index, "scatter") if source.ndim else source.expand(index.shape)
     if _cut_to(input, index, "scatter", dim).shape != input.shape:
         raise RuntimeError(f"scatter: indices {index.shape} must span {input.shape} in every dimension but {dim}")

@@ -105,6 +105,7 @@ CASES = {
         lambda m, F, x, s, i: (x.scatter_add(1, i, s), x.scatter(1, i[:, :2], s[:, :2]), x.scatter(1, i, 7.0)),
         [(10, 4), (10, 9), np.arange(90).reshape(10, 9) % 4],
     ),
+    "scatter_at_one_index": Case(lambda m, F, x, i: x.scatter(0, i, value=1), [(5,), np.array(3)]),
     "assignment": Case(assigned, [(4, 5, 9), (2, 9), labels(3, 0)]),
     "any_all": Case(lambda m, F, x: ((x > 2).any(1), (x > -2).all(0), (x > 9).any()), [(7, 70)]),
     "empty": Case(lambda m, F, x, w: (x.sum(0), x * 2, F.linear(x, w), x.T @ x), [(0, 4), (3, 4)]),

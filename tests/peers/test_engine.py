@@ -85,3 +85,8 @@ def test_lenet_trains_alike_in_graph_eager_and_pytorch(settings):
 def test_mixing_the_libraries_is_named(mistake, message):
     with pytest.raises(TypeError, match=message):
         mistake()
+
+
+def test_a_draw_from_torch_in_build_is_refused():
+    with pytest.raises(RuntimeError, match="or torch"):
+        Function(lambda x: x * torch.rand(1).item())(flow.ones(1))

@@ -107,7 +107,7 @@ class Tracer:
         gradients = self.trace.gradients
         if watch.has_drawn():
             raise RuntimeError(
-                "build drew from random or np.random, and the plan would repeat that one draw on every call. "
+                "build drew from random, np.random or torch, and the plan would repeat that one draw on every call. "
                 "Use flow.rand, or draw outside the graph and pass the numbers in as an array"
             )
         if any(tensor in gradients for tensor in computed_inputs):

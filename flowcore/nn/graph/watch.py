@@ -8,6 +8,7 @@ import dis
 import operator
 import pickle
 import random
+import site
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,6 +25,7 @@ from flowcore.tensors.tensor import Tensor
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "flowcore"}
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 
 class Watch:
@@ -94,7 +96,9 @@ class Watch:
             self._generators.append(value)
         elif value is random or value is np.random or (value is np and "random" in self._names):
             yield random.random if value is random else np.random.random
-        elif not (isinstance(value, ModuleType) and _is_library(value.__name__)):
+        elif value is sys.modules.get("torch"):
+            self._generators.append(value.default_generator)
+        elif not (isinstance(value, ModuleType) and (_is_library(value.__name__) or _is_installed(value))):
             yield from self._object_parts(value)
 
     def _function_parts(self, function: FunctionType) -> Iterator[Any]:
@@ -144,6 +148,11 @@ class Watch:
 
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
+
+
+def _is_installed(module: ModuleType) -> bool:
+    """Going through such a module would take seconds. A model that is defined in one is still reached by its class."""
+    return (vars(module).get("__file__") or "").startswith(_INSTALLED)
 
 
 @lru_cache(4096)
