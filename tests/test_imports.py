@@ -12,8 +12,8 @@ HEAVY = {"llvmlite", "ml_dtypes", "cupy", "requests", "torch", "jax", "mpi4py", 
 
 # The engine from the bottom up. A module imports only from its own layer and those before it.
 LAYERS = (
-    "dtypes ordering trees devices symbolic ops ir compiler backends cuda distributed runtime tensors functions "
-    "accelerator autograd checkpoints optim nn utils"
+    "dtypes ordering trees devices symbolic ops ir compiler backends distributed runtime tensors cuda functions "
+    "accelerator autograd checkpoints optim nn utils __main__"
 )
 
 
