@@ -242,6 +242,10 @@ def getDeviceProperties(device):
     return {"name": b"Emulated GPU", "major": 9, "minor": 0, "multiProcessorCount": 1 if device == 0 else 132}
 
 
+def getVersion():
+    return 13, 0
+
+
 def memGetInfo():
     return machine.pool.limit - machine.pool.used, machine.pool.limit
 
@@ -273,5 +277,6 @@ cuda = _gather(
     *(Device, Event, Graph, MemoryPointer, MemoryPool, Stream, UnownedMemory),
     *(alloc_pinned_memory, get_current_stream, get_elapsed_time),
     runtime=runtime,
+    nvrtc=_gather(getVersion),
 )
 module = _gather(RawKernel, asarray, from_dlpack, get_default_memory_pool, ndarray, cuda=cuda, __version__="emulated")

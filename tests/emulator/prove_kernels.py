@@ -11,6 +11,7 @@ import pytest
 from cupy.cuda import nvrtc
 
 import flowcore as flow
+from flowcore import __main__ as report
 from flowcore import dtypes, nn
 from flowcore.backends.cuda import driver, products
 from flowvision import models
@@ -227,3 +228,10 @@ def test_activations_stay_channels_last_and_move_as_vectors(gpu):
     ]
     assert len(large) > 30 and all(buffer in code.detail.aligned for code, buffer in large)
     assert not [code for code in codes if code.kernel.name.endswith("_copy") and code.kernel.size == size]
+
+
+def test_the_self_test_passes(capsys, monkeypatch):
+    some = [test for test in report.gpu_tests() if "convolution" not in test[0] or test[:2] == ("convolution of 1 channel", "tf32")]
+    monkeypatch.setattr(report, "gpu_tests", lambda: some)
+    assert report.main() == 0, capsys.readouterr().out
+    assert REAL_GPU or "is not used" not in capsys.readouterr().out

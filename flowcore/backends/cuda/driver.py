@@ -68,7 +68,6 @@ class Driver:
         self.name: str = properties["name"].decode()
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
         self.processors: int = properties["multiProcessorCount"]
-        self.version: str = self._cupy.__version__
         # CuPy imports without a compiler, and looks for one only when asked.
         self.compile([f'extern "C" __global__ void {ENTRY}() {{}}\n'])
 
@@ -88,6 +87,9 @@ class Driver:
     def select(self) -> None:
         """Make this the calling thread's GPU for CuPy too."""
         self._device.use()
+
+    def versions(self) -> str:
+        return f"CuPy {self._cupy.__version__}, NVRTC {'.'.join(map(str, self._cuda.nvrtc.getVersion()))}"
 
     # Memory
 
