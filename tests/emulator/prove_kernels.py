@@ -4,13 +4,17 @@
 """
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from cupy.cuda import nvrtc
 
 import flowcore as flow
+from benchmarks import gpu_jobs
+from benchmarks.networks import Workload
 from flowcore import __main__ as report
 from flowcore import dtypes, nn
 from flowcore.backends.cuda import driver, products
@@ -51,7 +55,7 @@ def _kernels_compile_with_nvrtc(gpu, _nvrtc_has_started):
     gpu.launched.clear()
     yield
     assert gpu.launched
-    if new := sorted(set(gpu.launched) - _built):
+    if not REAL_GPU and (new := sorted(set(gpu.launched) - _built)):
         _built.update(new)
         with ThreadPoolExecutor() as threads:
             for binary in threads.map(build, [new] * 2, ["sm_80", "sm_90"]):
@@ -231,7 +235,24 @@ def test_activations_stay_channels_last_and_move_as_vectors(gpu):
 
 
 def test_the_self_test_passes(capsys, monkeypatch):
-    some = [test for test in report.gpu_tests() if "convolution" not in test[0] or test[:2] == ("convolution of 1 channel", "tf32")]
+    some = [
+        test
+        for test in report.gpu_tests()
+        if "convolution" not in test[0] or test[:2] == ("convolution of 1 channel", "tf32")
+    ]
     monkeypatch.setattr(report, "gpu_tests", lambda: some)
     assert report.main() == 0, capsys.readouterr().out
     assert REAL_GPU or "is not used" not in capsys.readouterr().out
+
+
+def test_the_benchmarks_jobs_run(monkeypatch):
+    monkeypatch.setattr(gpu_jobs, "STEPS", 2)
+    monkeypatch.setattr(gpu_jobs, "EPOCH_IMAGES", 512)
+    workload = Workload(lambda nn: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), (256, 1, 28, 28))
+    for job in (gpu_jobs.graph_steps(workload), gpu_jobs.graph_epoch(workload)):
+        assert job() == pytest.approx(np.log(10), abs=0.3)
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[2] / "docs" / "cuda.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), {"__name__": "example"})
