@@ -5,14 +5,14 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def host_memory(nbytes: int) -> tuple[NDArray[np.uint8], int]:
     """Return bytes that start on a cache line, and their address."""
-    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    memory = np.empty(nbytes + CACHE_LINE, np.uint8)
     address = memory.ctypes.data
-    skip = -address % _CACHE_LINE
+    skip = -address % CACHE_LINE
     return memory[skip : skip + nbytes], address + skip
 
 

@@ -9,6 +9,8 @@ from flowcore.ir import Node, Program
 
 LARGE = 1 << 18
 """Elements. A smaller value is not worth computing twice."""
+CROWDED = 1 << 27
+"""Elements. In a plan that stores fewer than this in all, time matters more than memory."""
 LONG_WAIT = 16
 """Clusters."""
 
@@ -43,6 +45,8 @@ def recompute(clusters: Sequence[Cluster], program: Program) -> list[Cluster]:
 
     An activation after a norm is such a result: the backward pass needs the norm's input too.
     """
+    if sum(node.size for cluster in clusters for node in cluster.outputs) < CROWDED:
+        return list(clusters)
     readers: dict[Node, list[int]] = defaultdict(list)
     for number, cluster in enumerate(clusters):
         for node in cluster.inputs:

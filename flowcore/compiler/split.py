@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, total
+from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, loads, total
 from flowcore.symbolic.index import Axis, Guard, Index, position
 
 
@@ -55,6 +55,18 @@ def split_strides(kernel: Kernel) -> list[Kernel] | None:
         parts.append(part if taps else part.given_total(fold.start))
     # The first to write the result chooses its layout, so it should be one with work to do.
     return sorted(parts, key=lambda part: -part.fold.length if part.fold else 0)
+
+
+def split_groups(kernel: Kernel) -> Kernel:
+    """Make the groups of a convolution an axis. Within a group, its filters then all read the same pixels."""
+    for element in loads(kernel.step) if kernel.is_contraction else ():
+        for division in [division for index in element.at for division in index.divisions]:
+            for place, axis in enumerate(kernel.axes):
+                if division.of == Index.of(axis) and axis.size % division.by == 0:
+                    group, member = Axis(f"{axis}g", axis.size // division.by), Axis(axis.name, division.by)
+                    kernel = kernel.substitute({axis: Index.of(group) * division.by + Index.of(member)})
+                    return replace(kernel, axes=(*kernel.axes[:place], group, member, *kernel.axes[place + 1 :]))
+    return kernel
 
 
 def _every(axis: Axis, steps: Sequence[int]) -> dict[Axis, Index]:

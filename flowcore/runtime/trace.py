@@ -5,7 +5,6 @@ A write makes a new value; arguments whose value has changed by the end are writ
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,11 +42,10 @@ class Check(NamedTuple):
 
 
 class Trace:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, tag: str | None = None) -> None:
         self.name = name
-        graph = re.fullmatch(r"(.+)_\d+", name)
-        self.tag = graph and f"(GRAPH:{name}:{graph[1]})"
-        """How messages name the graph being traced. An eager op or composite has no number, and no tag."""
+        self.tag = tag
+        """How messages name the graph being traced. An eager op or composite has none."""
         self.device = CPU
         """A plan runs on the GPU if any of its values is there."""
         self.arguments: dict[Node, Lazy] = {}

@@ -134,6 +134,7 @@ def test_an_inference_norm_joins_its_convolution():
 def test_updates_run_early_and_activations_are_computed_again_to_save_memory(monkeypatch):
     def train(large):
         monkeypatch.setattr("flowcore.compiler.order.LARGE", large)
+        monkeypatch.setattr("flowcore.compiler.order.CROWDED", large)
         monkeypatch.setattr(backend, "_compiler_version", lambda: large)
         flow.manual_seed(0)
         blocks = [(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()) for _ in range(8)]

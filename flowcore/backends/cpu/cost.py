@@ -27,6 +27,9 @@ VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
 """Cycles that a load of new data costs in the caches, on average, beyond its turn in the core."""
 JUMP = 8
 """The operations that an access is worth if it does not follow on from the one before."""
+FEW_TERMS = 32
+FAR = 256
+"""A fold whose vectors lie this many elements apart meets a new page, or the same few cache sets, at every step."""
 MAX_TILE_INSTRUCTIONS = 600
 LANE = "lane"
 
@@ -49,9 +52,11 @@ class Outline(NamedTuple):
     body: int
 
     @staticmethod
-    def of(kernel: Kernel, layouts: Mapping[Buffer, Layout]) -> Outline:
+    def of(kernel: Kernel, layouts: Mapping[Buffer, Layout], packed: Mapping[Element, Index]) -> Outline:
+        """`packed` has the offsets of the elements that will be read from a copy."""
+
         def offsets(elements: Sequence[Element]) -> tuple[Index, ...]:
-            return tuple([offset_of(element, layouts) for element in elements])
+            return tuple([packed.get(element) or offset_of(element, layouts) for element in elements])
 
         fold, scalars = kernel.fold, [*kernel.step, *kernel.body]
         guards = [guard for element in kernel.elements for guard in element.bounds] + list(fold.guards if fold else ())
@@ -141,17 +146,23 @@ class _Estimate:
 
     def _distance(self, offset: Index, axis: Axis) -> float:
         """How far one pass along `axis` moves `offset`, on average."""
-        return _span(offset, axis) / max(1, self.vectors[axis] - 1) if axis in offset.axes else math.inf
+        return span(offset, axis) / max(1, self.vectors[axis] - 1) if axis in offset.axes else math.inf
 
     def _order(self, offset: Index) -> tuple[Axis, ...]:
         return tuple(sorted(self.axes, key=lambda axis: -self._distance(offset, axis)))
 
     def _fold_order(self) -> tuple[Axis, ...]:
-        """A product keeps a panel of its vector operand in the first cache, while the other streams past."""
-        if not self.outline.is_contraction:
-            return self._order(max([*self.operands, *self.ends], key=lambda a: len(a.offset.axes)).offset)
+        """A product keeps a panel of its vector operand in the first cache, while the other streams past.
+
+        Other folds go through their largest operand once, and one with few terms goes through its result in order.
+        """
+        if not self.outline.is_contraction or self.lane_axis in self.fold:
+            offsets = [access.offset for access in self.operands or self.ends]
+            largest = max(offsets, key=lambda offset: math.prod(axis.size for axis in offset.axes))
+            return tuple(sorted(self._order(largest), key=lambda axis: axis not in largest.axes))
         order = self._order(self.ends[-1].offset)
-        if others := streamed(self.axes, [access.offset for access in self.operands], self.lane_axis):
+        others = streamed(self.axes, [access.offset for access in self.operands], self.lane_axis)
+        if others and math.prod(axis.size for axis in self.fold) >= FEW_TERMS:
             return tuple(sorted(order, key=lambda axis: 2 if axis in others else axis == self.lane_axis))
         return order
 
@@ -193,6 +204,7 @@ class _Estimate:
             slides = step and any(step <= offset.terms.get(axis, 0) < step * self.fold[-1].size for axis in own)
             each = VECTOR_TRAFFIC if self.lane_axis in offset.axes else BROADCAST_TRAFFIC
             traffic += count * each / (2 if slides else 1)
+            traffic += JUMP / PER_CYCLE * (step >= FAR and self.lane_axis in offset.axes)
         return max(self.outline.step * math.prod(tile.values()) / PER_CYCLE, reads / PER_CYCLE, LATENCY) + traffic
 
     def _fold_tiles(self, target: Target) -> Iterator[Tile]:
@@ -247,7 +259,7 @@ def access_of(offset: Index, axis: Axis | None, lanes: int) -> _Access:
 
 
 @lru_cache(16384)
-def _span(offset: Index, axis: Axis) -> int:
+def span(offset: Index, axis: Axis) -> int:
     start = dict.fromkeys(offset.axes, Index.of(0))
     return abs(offset.substitute(start | {axis: Index.of(axis.size - 1)}).constant - offset.substitute(start).constant)
 

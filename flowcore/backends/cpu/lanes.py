@@ -8,29 +8,40 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from flowcore.backends.cpu.addresses import Address, offset_of
-from flowcore.backends.cpu.cost import PER_CYCLE, Outline, Schedule, access_of, best_schedule, streamed
+from flowcore.backends.cpu.cost import FAR, PER_CYCLE, Outline, Schedule, access_of, best_schedule, streamed
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
 from flowcore.dtypes import Shape, float32, is_float, widened
-from flowcore.symbolic.index import Axis, Index, row_major, with_item
+from flowcore.symbolic.index import Axis, Index, Position, row_major, with_item
 
 WIDE = 32
 """A convolution with this many filters has them in its lanes, so that a wide network keeps one layout throughout."""
-FAR = 256
-"""A fold whose vectors lie this many elements apart meets a new page, or the same few cache sets, at every step."""
 MIN_REUSE = 32
+
+
+class Pack(NamedTuple):
+    """A copy of an operand, made before the kernel so that it can be read a vector at a time."""
+
+    source: Element
+    """In terms of the copy's own dimensions."""
+    layout: Layout
+    at: Position
+    """Where the kernel reads the copy."""
+
+    @property
+    def offset(self) -> Index:
+        return self.layout.offset(self.at)
 
 
 class Choice(NamedTuple):
     schedule: Schedule
     layouts: Layouts
     """Of the buffers that the kernel writes."""
-    repacks: Layouts
-    """The layouts into which operands are first copied."""
+    packs: dict[Element, Pack]
 
     @property
     def cycles(self) -> float:
-        return self.schedule.cycles + sum(buffer.size for buffer in self.repacks) / PER_CYCLE
+        return self.schedule.cycles + sum(math.prod(pack.layout.shape) for pack in self.packs.values()) / PER_CYCLE
 
 
 def choices(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) -> Iterator[Choice]:
@@ -48,9 +59,9 @@ def choices(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) ->
         options.insert(len(options) * kernel.is_contraction, (axes[0], dense))
     for axis, new in [*options, (None, dense)]:
         known = ChainMap(new, layouts)  # type: ignore[arg-type]
-        repacks = dict(_repacks(kernel, known, axis, lanes)) if axis and kernel.is_contraction else {}
-        outline = Outline.of(kernel, known.new_child(repacks))
-        yield Choice(best_schedule(outline, axis, lanes if axis else 1, target), new, repacks)
+        packs = dict(_packs(kernel, known, axis, lanes)) if axis and kernel.is_contraction else {}
+        outline = Outline.of(kernel, known, {element: pack.offset for element, pack in packs.items()})
+        yield Choice(best_schedule(outline, axis, lanes if axis else 1, target), new, packs)
 
 
 def blocked(shape: Shape, dim: int, lanes: int) -> Layout:
@@ -61,6 +72,18 @@ def blocked(shape: Shape, dim: int, lanes: int) -> Layout:
     return Layout(shape, with_item(tuple(inner), dim, block + 16 * (block % 256 == 0)), dim, lanes)
 
 
+def layout_for(element: Element, axis: Axis | None, lanes: int) -> Layout:
+    """The layout in which `element` is read or written a vector at a time, if there is one."""
+    dims = [dim for dim, index in enumerate(element.at) if axis and index.stride(axis) == 1 and not _slides(index)]
+    return blocked(element.buffer.shape, dims[0], lanes) if dims else Layout.dense(element.buffer.shape)
+
+
+def _slides(index: Index) -> bool:
+    """Whether it has divisions, or comes to one value in several ways, as it does along a sliding window."""
+    count = math.prod(axis.size for axis in index.axes)
+    return bool(index.divisions) or count > index.high - index.low + 1
+
+
 def _candidates(kernel: Kernel, lanes: int) -> list[Axis]:
     axes = [a for a in (*kernel.axes[::-1], *(kernel.fold.axes[::-1] if kernel.fold else ())) if a != kernel.serial]
     if not kernel.is_contraction:
@@ -68,8 +91,8 @@ def _candidates(kernel: Kernel, lanes: int) -> list[Axis]:
     # Not an axis that a window slides along: whatever came next would find its result hard to read.
     operands = loads(kernel.step)
     indices = [index for element in operands for index in element.at]
-    sliding = {axis for index in indices if len(index.axes) > 1 for axis in index.terms}
-    axes = [axis for axis in axes if Index.of(axis) in indices and axis not in sliding]
+    sliding = {axis for index in indices if _slides(index) for axis in index.terms}
+    axes = [a for a in axes if a not in sliding and any(i.stride(a) == 1 and not i.constant for i in indices)]
     dense = [Layout.dense(element.buffer.shape).offset(element.at) for element in operands]
     wide = [
         axis
@@ -79,27 +102,33 @@ def _candidates(kernel: Kernel, lanes: int) -> list[Axis]:
     return wide or axes
 
 
-def layout_for(element: Element, axis: Axis | None, lanes: int) -> Layout:
-    """The layout in which `element` is read or written a vector at a time, if there is one."""
-    if axis is None or Index.of(axis) not in element.at:
-        return Layout.dense(element.buffer.shape)
-    return blocked(element.buffer.shape, element.at.index(Index.of(axis)), lanes)
-
-
-def _repacks(
-    kernel: Kernel, layouts: Mapping[Buffer, Layout], axis: Axis, lanes: int
-) -> Iterator[tuple[Buffer, Layout]]:
+def _packs(kernel: Kernel, layouts: Mapping[Buffer, Layout], axis: Axis, lanes: int) -> Iterator[tuple[Element, Pack]]:
     assert kernel.fold is not None
     for element in loads(kernel.step):
-        if isinstance(element, Address) or Index.of(axis) not in element.at:
+        if isinstance(element, Address) or axis not in element.axes:
             continue
-        offset, better = offset_of(element, layouts), layout_for(element, axis, lanes)
+        offset = offset_of(element, layouts)
         is_far = kernel.fold.axes and abs(offset.stride(kernel.fold.axes[-1]) or 0) >= FAR
         is_reused = kernel.size * kernel.fold.length >= MIN_REUSE * element.buffer.size
-        is_slow = access_of(offset, axis, lanes).scattered or (is_far and is_reused and axis in kernel.axes)
-        if (
-            is_slow
-            and better != layouts[element.buffer]
-            and not access_of(better.offset(element.at), axis, lanes).scattered
-        ):
-            yield element.buffer, better
+        if access_of(offset, axis, lanes).scattered or (is_far and is_reused and axis in kernel.axes):
+            pack = _pack(element, axis, lanes)
+            if pack.offset != offset and not access_of(pack.offset, axis, lanes).scattered:
+                yield element, pack
+
+
+def _pack(element: Element, axis: Axis, lanes: int) -> Pack:
+    """The copy has a dimension for each axis that reads it, except where a window slides."""
+    dims: dict[Axis, Index] = {}
+    source = []
+    for index, size in zip(element.at, element.buffer.shape, strict=True):
+        if _slides(index):
+            dims[whole := Axis(f"i{len(dims)}", size)] = index
+            source.append(Index.of(whole))
+            continue
+        renamed = {}
+        for old in sorted(index.axes, key=lambda old: -index.terms[old]):
+            dims[new := Axis(f"i{len(dims)}", old.size)] = Index.of(old)
+            renamed[old] = Index.of(new)
+        source.append(index.substitute(renamed))
+    copy = Element(Buffer(tuple(new.size for new in dims), element.buffer.dtype), tuple(dims.values()))
+    return Pack(Element(element.buffer, tuple(source)), layout_for(copy, axis, lanes), copy.at)

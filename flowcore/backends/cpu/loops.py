@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from flowcore.backends.cpu import tasks
+from flowcore.backends.cpu import prefetch, tasks
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.cost import LANE, Schedule
 from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
 from flowcore.backends.cpu.point import ZEROS, Point
 from flowcore.backends.cpu.rows import Places, Rows
-from flowcore.compiler.kernel import Kernel, Layouts, total
+from flowcore.backends.host import CACHE_LINE
+from flowcore.compiler.kernel import Element, Kernel, Layouts, loads, total
 from flowcore.compiler.plan import Code
 from flowcore.dtypes import bool_
 from flowcore.symbolic.index import Axis, Guard, Index
@@ -70,7 +71,7 @@ class _Emitter:
         if kernel.fold and (axis := schedule.lane_axis) in kernel.fold.axes:
             self.guards.append(Guard(Index.of(axis), axis.size))
         self.ranges: dict[Axis, tuple[str, str]] = {}
-        self.tasks = self._share_out()
+        self.tasks, self.ahead = self._share_out(), prefetch.distances(kernel, schedule)
 
     def _share_out(self) -> int:
         """Work out which passes belong to this task, and return the number of tasks."""
@@ -98,6 +99,7 @@ class _Emitter:
         kernel = self.kernel
         lane = self.lane if self.schedule.lane_axis in kernel.axes else Axis(LANE, 1)
         tile = self._point(nest, {}, lane)
+        self._prefetch(nest, points, [*loads(kernel.body), *[element for element, _ in kernel.stores]])
         given = [_totals(kernel.body, result) for result in totals]
         for load in (scalar for scalar in kernel.body if scalar.instruction == "load"):
             if rows := Rows.find(tile, points, load.detail):
@@ -155,6 +157,21 @@ class _Emitter:
             if not all(guard.always for guard in bound):
                 after = point.formula(select(inside, new, old), {inside: point.mask(bound), new: after, old: before})
             asm.do(f"store {type_} {after}, ptr {accumulator}")
+        self._prefetch(nest, [places for places, _ in tile], loads(self.kernel.step))
+
+    def _prefetch(self, nest: _Nest, points: list[Places], elements: Sequence[Element]) -> None:
+        """Ask for what a later pass will need, once for each cache line of the tile."""
+        for element in filter(self.ahead.__contains__, elements):
+            lines = {}
+            for places in points:
+                point = self._point(nest, places, self.lane)
+                offset = element.substitute(point.values).at[0].substitute(point.lanes[0]) + self.ahead[element]
+                lines[Index(offset.terms), offset.constant * element.buffer.dtype.itemsize // CACHE_LINE] = offset
+            for offset in lines.values():
+                self.asm.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+                self.asm.do(
+                    f"call void @llvm.prefetch.p0(ptr {point.address(element.buffer, offset)}, i32 0, i32 2, i32 1)"
+                )
 
     def _merge_lanes(self, register: str) -> str:
         fold, width = self.kernel.fold, self.lane.size

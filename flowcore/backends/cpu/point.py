@@ -88,7 +88,8 @@ class Point:
         if dtype.kind == "b":
             register = self.asm.value(f"zext {vector_type(dtype, self.width)} {register} to {vector}")
         # A blocked layout has room for the lanes past the end of its last block.
-        if offset.stride(self.lane) == 1 and (not guards or layout.lanes == self.width > 1):
+        ends = [layout.shape[layout.lane_dim]] if layout.lane_dim is not None and layout.lanes == self.width else []
+        if offset.stride(self.lane) == 1 and all(guard.size in ends for guard in guards):
             address = self.address(element.buffer, offset.substitute(self.lanes[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return

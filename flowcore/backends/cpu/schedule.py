@@ -10,9 +10,8 @@ from flowcore.backends.cpu.cost import Schedule
 from flowcore.backends.cpu.lanes import Choice, choices, layout_for
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
-from flowcore.compiler.split import split_fold, split_strides
+from flowcore.compiler.split import split_fold, split_groups, split_strides
 from flowcore.symbolic.index import Axis, make_axes, position
-from flowcore.symbolic.scalar import Scalar
 
 
 def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> Iterator[tuple[Kernel, Schedule]]:
@@ -24,7 +23,7 @@ def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> Ite
 class _Scheduler:
     def __init__(self, kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> None:
         self.layouts, self.target = layouts, target
-        self.packed: dict[tuple[Buffer, Layout], Buffer] = {}
+        self.packed: dict[tuple[Element, Layout], Buffer] = {}
         self.maps_reading: dict[Buffer, list[Kernel]] = defaultdict(list)
         for kernel in kernels:
             for buffer in dict.fromkeys(element.buffer for element in loads(kernel.body) if not kernel.fold):
@@ -35,13 +34,14 @@ class _Scheduler:
             for part in parts:
                 yield from self.fit(part)
             return
+        kernel = split_groups(kernel)
         choice = self._choose(kernel)
-        for buffer, layout in choice.repacks.items():
-            if (buffer, layout) not in self.packed:
-                packed = self.packed[buffer, layout] = Buffer(buffer.shape, buffer.dtype)
+        for element, (source, layout, at) in choice.packs.items():
+            if (source, layout) not in self.packed:
+                packed = self.packed[source, layout] = Buffer(layout.shape, source.buffer.dtype)
                 self.layouts[packed] = layout
-                yield from self.fit(_copy(f"{kernel.name}_pack", buffer, packed))
-            kernel = _reading(kernel, buffer, self.packed[buffer, layout])
+                yield from self.fit(_copy(f"{kernel.name}_pack", source, packed))
+            kernel = _reading(kernel, element, Element(self.packed[source, layout], at))
         self.layouts |= choice.layouts
 
         chosen = choice.schedule
@@ -73,15 +73,10 @@ class _Scheduler:
         yield from self.fit(rest)
 
 
-def _copy(name: str, source: Buffer, to: Buffer) -> Kernel:
-    axes = make_axes("i", source.shape)
-    store = (Element(to, position(axes)), Element(source, position(axes)).load())
-    return Kernel(name, tuple(axis for axis in axes if axis.size > 1), (store,))
+def _copy(name: str, source: Element, to: Buffer) -> Kernel:
+    axes = make_axes("i", to.shape)
+    return Kernel(name, tuple(axis for axis in axes if axis.size > 1), ((Element(to, position(axes)), source.load()),))
 
 
-def _reading(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:
-    def redirect(leaf: Scalar) -> Scalar:
-        reads_old = leaf.instruction == "load" and leaf.detail.buffer is old
-        return Element(new, leaf.detail.at).load() if reads_old else leaf
-
-    return kernel.map_leaves(redirect)
+def _reading(kernel: Kernel, old: Element, new: Element) -> Kernel:
+    return kernel.map_leaves(lambda leaf: new.load() if leaf.instruction == "load" and leaf.detail == old else leaf)

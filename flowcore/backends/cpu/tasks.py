@@ -22,7 +22,7 @@ def chunk(kernel: Kernel, schedule: Schedule) -> int | None:
     buffers = {element.buffer for element in loads(kernel.step)}
     parts = min(
         sum(buffer.size * buffer.dtype.itemsize for buffer in buffers) // BLOCK_BYTES,
-        kernel.fold.length // MIN_PART_LENGTH,
+        math.prod(map(schedule.vectors, kernel.fold.axes)) // MIN_PART_LENGTH,
         sum(buffer.size for buffer in buffers) // (8 * kernel.size),
     )
     if parts < 2:

@@ -35,7 +35,7 @@ class Tracer:
 
     def __init__(self, graph: Graph, leaves: list[Any], structure: trees.Structure) -> None:
         self._graph, self._input_structure = graph, structure
-        self.trace, watch = Trace(graph.name), Watch(graph, "build")
+        self.trace, watch = Trace(graph.name, graph._tag), Watch(graph, "build")
         self.trace.autocast = graph.config.amp_dtype
         paths = trees.paths(structure, "input")
         self.input_lines = self._check_leaves(paths, leaves, True)

@@ -96,7 +96,7 @@ class Watch:
             self._generators.append(value)
         elif value is random or value is np.random or (value is np and "random" in self._names):
             yield random.random if value is random else np.random.random
-        elif value is sys.modules.get("torch"):
+        elif isinstance(value, ModuleType) and value.__name__ == "torch":
             self._generators.append(value.default_generator)
         elif not (isinstance(value, ModuleType) and (_is_library(value.__name__) or _is_installed(value))):
             yield from self._object_parts(value)

@@ -1,0 +1,32 @@
+"""A processor fetches ahead along a few long streams. A kernel that has many short ones has to ask."""
+
+from flowcore.backends.cpu.cost import Schedule, span
+from flowcore.compiler.kernel import Element, Kernel, loads
+
+MIN_BYTES = 1 << 20
+"""A smaller buffer is likely to be in a cache."""
+AHEAD_BYTES = 256
+LONG_RUN = 256
+MANY_STREAMS = 8
+
+
+def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
+    """For each element that is worth asking for, how far ahead along the innermost loop, in elements."""
+    axis = next((axis for axis in kernel.axes[::-1] if schedule.passes(axis) > 1), None)
+    ends = [*loads(kernel.body), *[element for element, _ in kernel.stores]]
+    if kernel.fold and kernel.fold.axes and kernel.is_contraction:
+        inner = kernel.fold.axes[-1]
+        elements = [
+            e for e in loads(kernel.step) if inner.size < LONG_RUN or not 0 < (e.at[0].stride(inner) or 0) <= 16
+        ]
+    else:
+        elements = ends if len(ends) > MANY_STREAMS else []
+    found = {}
+    for element in elements:
+        itemsize = element.buffer.dtype.itemsize
+        if axis and axis in element.axes and element.buffer.size * itemsize >= MIN_BYTES:
+            step = round(
+                span(element.at[0], axis) / (axis.size - 1) * schedule.width(axis) * schedule.tile.get(axis, 1)
+            )
+            found[element] = step * -(-AHEAD_BYTES // (step * itemsize or 1))
+    return found
