@@ -7,7 +7,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -33,16 +32,13 @@ class CpuBackend:
         self.target = target
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
-        """A code's detail is its future library: LLVM compiles each kernel while Python writes the next."""
         codes, known = [], dict[object, Code]()
-        with ThreadPoolExecutor(1, "flowcore compiler") as compiler:
-            for kernel, chosen in schedule(kernels, layouts, self.target):
-                # Layers that repeat have the same code.
-                key = repr(replace(kernel, name="")), repr(chosen), *[(layouts[b], b.dtype) for b in kernel.buffers]
-                if key not in known:
-                    code = loops.emit(kernel, chosen, layouts)
-                    known[key] = code._replace(detail=compiler.submit(jit.load, code.source, self.target, "kernel"))
-                codes.append(known[key]._replace(kernel=kernel))
+        for kernel, chosen in schedule(kernels, layouts, self.target):
+            # Layers that repeat have the same code.
+            key = repr(replace(kernel, name="")), repr(chosen), *[(layouts[b], b.dtype) for b in kernel.buffers]
+            if key not in known:
+                known[key] = loops.emit(kernel, chosen, layouts)
+            codes.append(known[key]._replace(kernel=kernel))
         return codes
 
     def launcher(self, program: Program, compile: Callable[[], Plan]) -> Launch:
@@ -56,7 +52,7 @@ class CpuBackend:
                 return _LoadedPlan(arena_bytes, libraries, rows)
         plan = compile()
         rows = [(code.tasks, [plan.places[buffer] for buffer in code.kernel.buffers]) for code in plan.codes]
-        libraries = [code.detail.result() for code in plan.codes]
+        libraries = [jit.load(code.source, self.target, "kernel") for code in plan.codes]
         keys = [jit.key_of(code.source, self.target) for code in plan.codes]
         store.write(name, json.dumps([plan.arena_bytes, keys, rows]).encode())
         return _LoadedPlan(plan.arena_bytes, libraries, rows)

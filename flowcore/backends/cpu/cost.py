@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from flowcore.backends.cpu.addresses import merge, offset_of
@@ -56,7 +57,7 @@ class Outline(NamedTuple):
         """`packed` has the offsets of the elements that will be read from a copy."""
 
         def offsets(elements: Sequence[Element]) -> tuple[Index, ...]:
-            return tuple([packed.get(element) or offset_of(element, layouts) for element in elements])
+            return tuple([_moving(packed.get(element) or offset_of(element, layouts)) for element in elements])
 
         fold, scalars = kernel.fold, [*kernel.step, *kernel.body]
         guards = [guard for element in kernel.elements for guard in element.bounds] + list(fold.guards if fold else ())
@@ -69,7 +70,7 @@ class Outline(NamedTuple):
             kernel.is_contraction,
             offsets(loads(kernel.step)),
             offsets([*loads(kernel.body), *[element for element, _ in kernel.stores]]),
-            tuple(dict.fromkeys([*[guard.value for guard in guards], *counted])),
+            tuple(dict.fromkeys(map(_moving, [*[guard.value for guard in guards], *counted]))),
             _operations(kernel.step),
             _operations(kernel.body),
         )
@@ -131,10 +132,14 @@ class _Estimate:
         self.vectors = {a: -(-a.size // lanes) if a == self.lane_axis else a.size for a in (*self.axes, *self.fold)}
         self.results = math.prod(self.vectors[axis] for axis in self.axes)
         self.streams = [access for access in self.ends if access.offset.axes >= set(self.axes)]
+        self.fastest = Counter(filter(None, map(cache(self._fastest), self.streams)))
+        """How many of the streams move least along each axis."""
 
     def best(self, target: Target) -> Schedule:
         if self.outline.fold is None:
-            orders = dict.fromkeys([self._order(stream.offset) for stream in self.streams[::-1]] or [self.axes])
+            orders = dict.fromkeys(
+                [self._order(stream.offset) for stream in dict.fromkeys(self.streams[::-1])] or [self.axes]
+            )
             choices = [(order, tile) for order in orders for tile in self._map_tiles(order)]
             costs = [self._ends(tile) + self._jumps(order, tile) for order, tile in choices]
         else:
@@ -173,8 +178,8 @@ class _Estimate:
 
     def _jumps(self, order: Sequence[Axis], tile: Tile) -> float:
         innermost = next((axis for axis in order[::-1] if self.vectors[axis] > tile.get(axis, 1)), None)
-        fastest = [axis for axis in map(self._fastest, self.streams) if axis and axis != innermost]
-        return self.results * sum(JUMP / tile.get(axis, 1) for axis in fastest) / PER_CYCLE
+        jumps = [count / tile.get(axis, 1) for axis, count in self.fastest.items() if axis != innermost]
+        return self.results * JUMP * sum(jumps) / PER_CYCLE
 
     def _ends(self, tile: Tile) -> float:
         """Cycles outside the fold. Scattered lanes come one by one, or a row of the tile at a time."""
@@ -232,8 +237,7 @@ class _Estimate:
                 yield {axis: size}
         yield {}
         if (self.outline.body + len(self.ends)) * self.lanes <= MAX_TILE_INSTRUCTIONS:
-            for axis in dict.fromkeys(filter(None, map(self._fastest, self.streams))):
-                yield {axis: min(self.vectors[axis], self.lanes)}
+            yield from ({axis: min(self.vectors[axis], self.lanes)} for axis in self.fastest)
 
 
 def streamed(axes: Sequence[Axis], operands: Sequence[Index], lane_axis: Axis | None) -> list[Axis]:
@@ -262,6 +266,12 @@ def access_of(offset: Index, axis: Axis | None, lanes: int) -> _Access:
 def span(offset: Index, axis: Axis) -> int:
     start = dict.fromkeys(offset.axes, Index.of(0))
     return abs(offset.substitute(start | {axis: Index.of(axis.size - 1)}).constant - offset.substitute(start).constant)
+
+
+@lru_cache(16384)
+def _moving(index: Index) -> Index:
+    """Without its constant. Most accesses of a large kernel are then alike, and are looked into once."""
+    return Index(index.terms)
 
 
 def _operations(scalars: list[Scalar]) -> int:

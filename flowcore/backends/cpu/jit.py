@@ -12,8 +12,10 @@ import llvmlite.binding as llvm
 from flowcore.backends import store
 from flowcore.backends.cpu.target import Target, host
 
-FORMAT = 2
+FORMAT = 3
 """Part of every key. Raise it when the same source would compile differently."""
+HOT = "; hot\n"
+"""A source that starts with this gets all of LLVM's passes, which double its compile time and save a few percent."""
 
 _loaded: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _numbers = itertools.count()
@@ -58,9 +60,17 @@ def _compile(source: str, target: Target) -> bytes:
         options = llvm.create_pipeline_tuning_options(speed_level=1)
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        (builder.getModulePassManager() if source.startswith(HOT) else _few_passes()).run(module, builder)
         code: bytes = machine.emit_object(module)
     return code
+
+
+def _few_passes() -> Any:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 @cache

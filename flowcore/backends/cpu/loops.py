@@ -15,6 +15,7 @@ from flowcore.backends.cpu import prefetch, tasks
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.cost import LANE, Schedule
 from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
+from flowcore.backends.cpu.jit import HOT
 from flowcore.backends.cpu.point import ZEROS, Point
 from flowcore.backends.cpu.rows import Places, Rows
 from flowcore.backends.host import CACHE_LINE
@@ -58,7 +59,7 @@ def emit(kernel: Kernel, schedule: Schedule, layouts: Layouts) -> Code:
         addresses.append(f"ptr {asm.value(f'getelementptr i8, ptr {base}, i64 {offset}')}, ")
     asm.do(f"call void @work({''.join(addresses)}i64 %task)")
     entry = asm.define(f"void @kernel(ptr %places, ptr %bases, i64 %task) {_ATTRIBUTES}")
-    return Code(kernel, f"{ZEROS}\n{work}{entry}", emitter.tasks)
+    return Code(kernel, f"{HOT * kernel.is_contraction}{ZEROS}\n{work}{entry}", emitter.tasks)
 
 
 class _Emitter:
