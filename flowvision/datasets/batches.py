@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flowdata import draws
+from flowdata import draws, recycling
 from flowdata.collate import LARGE_BYTES, Collator
 from flowvision import transforms
 from flowvision.datasets.decode import Pixels
@@ -44,7 +44,7 @@ class BatchMaker:
         from PIL import Image
 
         images = self._threads.ahead(lambda path: Image.fromarray(load(path)), paths)
-        collator, samples = Collator(len(paths), np.empty), []
+        collator, samples = Collator(len(paths), recycling.empty), []
         with contextlib.closing(images), draws.current(len(paths)).active() as scope:
             for scope.row, (image, label) in enumerate(zip(images, labels, strict=True)):
                 sample = make_sample(image, label)

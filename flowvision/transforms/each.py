@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flowdata import draws
+from flowdata import draws, recycling
 from flowvision.transforms.base import Images, Transform, takes_batches
 from flowvision.transforms.containers import merged, run_in_turn
 from flowvision.transforms.pixels import ToTensor
@@ -70,7 +70,7 @@ class _Batch:
         with self._lock:  # Only a result tells the shape of the batch.
             if self.values is None:
                 shape = len(self._uniform), *result.shape[1:]
-                self.values = np.empty(shape, np.float32 if to_floats else result.dtype)
+                self.values = recycling.empty(shape, np.float32 if to_floats else result.dtype)
         if self.values.shape[1:] != result.shape[1:]:
             self.is_ragged = True
         elif to_floats:
