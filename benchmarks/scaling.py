@@ -1,5 +1,6 @@
 """Time and memory at ten times the dataset, the batch and the depth. Neither should grow more than tenfold."""
 
+import multiprocessing
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -55,10 +56,31 @@ def compiling(name: str) -> None:
     growth(name, *results)
 
 
+def run_forever(started: Any) -> None:
+    job = large_batch(1)
+    while True:
+        job()
+        started.set()
+
+
+def sharing(name: str) -> None:
+    """A fair share of the cores would be twice the time."""
+    (alone,) = race({"alone": partial(large_batch, 1)}).values()
+    context = multiprocessing.get_context("spawn")
+    other = context.Process(target=run_forever, args=(started := context.Event(),), daemon=True)
+    other.start()
+    started.wait()
+    (shared,) = race({"shared": partial(large_batch, 1)}).values()
+    other.kill()
+    other.join()
+    print(f"{name}: {shared.seconds / alone.seconds:.1f}x the time", flush=True)
+
+
 def main() -> None:
     steady = {"dataset": epoch, "batch": large_batch, "depth": deep_step}
     run_cases(
-        {name: partial(running, contender) for name, contender in steady.items()} | {"depth, compiling": compiling}
+        {name: partial(running, contender) for name, contender in steady.items()}
+        | {"depth, compiling": compiling, "a LeNet step beside a second run": sharing}
     )
 
 

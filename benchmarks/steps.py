@@ -46,19 +46,32 @@ def flops(workload: Workload, train: bool) -> int:
     return sum(counts)
 
 
-def compare(workload: Workload, target: float, name: str, train: bool = True, compiled: bool = True) -> None:
-    torch = partial(jobs.eager, "torch", workload, train)
-    contenders: dict[str, Contender] = {OURS: partial(jobs.graph, workload, train), "torch eager": torch}
-    contenders["torch channels-last"] = partial(torch, last=True)
-    if compiled:
-        contenders["torch.compile channels-last"] = partial(torch, last=True, compiled=True)
-    if train and workload.shape[-1] < 100:  # The ImageNet models are not sequential, and are slow to compile.
-        contenders |= {"torch.compile": partial(torch, compiled=True), "jax.jit": partial(jobs.jax_jit, workload)}
-    results = race(contenders)
+PEERS: dict[str, Callable[..., Job]] = {
+    "torch eager": partial(jobs.eager, "torch"),
+    "torch channels-last": partial(jobs.eager, "torch", last=True),
+    "torch.compile channels-last": partial(jobs.eager, "torch", last=True, compiled=True),
+    "jax.jit": lambda workload, train: jobs.jax_jit(workload),
+    "torch.compile": partial(jobs.eager, "torch", compiled=True),
+}
+"""In the order in which they are added: the later ones take minutes to compile a large network."""
+
+
+def peer(name: str, workload: Workload, train: bool) -> Job:
+    return PEERS[name](workload, train)
+
+
+def compare(workload: Workload, target: float, name: str, train: bool = True, peers: int = len(PEERS)) -> None:
+    contenders: dict[str, Contender] = {OURS: partial(jobs.graph, workload, train)}
+    results = race(contenders | {who: partial(peer, who, workload, train) for who in list(PEERS)[:peers]})
     report(name, results, OURS, target)
-    share = flops(workload, train) / results[OURS].seconds / machine_limit()
-    print(f"    {results['torch eager'].seconds / results[OURS].seconds:.2f} relative speed to torch eager;", end=" ")
-    print(f"{share:.0%} of the machine's {machine_limit() / 1e9:.0f} GFLOP/s", flush=True)
+    ours = results.pop(OURS)
+    least = min(result.peak_bytes for who, result in results.items() if who.startswith("torch"))
+    print(
+        f"    relative speed to torch eager {results['torch eager'].seconds / ours.seconds:.2f}; "
+        f"{flops(workload, train) / ours.seconds / machine_limit():.0%} of {machine_limit() / 1e9:.0f} GFLOP/s; "
+        f"{ours.peak_bytes / least:.2f} of torch's least peak memory",
+        flush=True,
+    )
 
 
 def compare_eager(workload: Workload, name: str) -> None:
@@ -79,19 +92,21 @@ def cases() -> dict[str, Callable[[str], None]]:
     }
     for size in (1, 2, 4, 8, 16):
         found[f"ResNet-50 step, batch {size}"] = partial(
-            compare, imagenet("resnet50", size), 1.3, compiled=size in (1, 16)
+            compare, imagenet("resnet50", size), 1.3, peers=3 if size in (1, 16) else 2
         )
-    found["MobileNetV2 step, batch 7"] = partial(compare, imagenet("mobilenet_v2", 7), 1.2, compiled=False)
-    found["AlexNet step, batch 13"] = partial(compare, imagenet("alexnet", 13), 1.2, compiled=False)
-    found["ResNet-18 inference, batch 1"] = partial(compare, imagenet("resnet18", 1), 1.2, train=False)
+    found["MobileNetV2 step, batch 7"] = partial(compare, imagenet("mobilenet_v2", 7), 1.2, peers=2)
+    found["AlexNet step, batch 13"] = partial(compare, imagenet("alexnet", 13), 1.2, peers=2)
+    found["ResNet-18 inference, batch 1"] = partial(compare, imagenet("resnet18", 1), 1.2, train=False, peers=3)
     for seed in range(6):
         kind, target = ("narrow", 2) if seed % 2 else ("wide", 1.2)
         workload = generated(seed, kind == "narrow")
-        found[f"generated {kind} network {seed}, step, images {workload.shape}"] = partial(compare, workload, target)
+        found[f"generated {kind} network {seed}, step, images {workload.shape}"] = partial(
+            compare, workload, target, peers=4
+        )
         if seed < 2:
             single = workload._replace(shape=(1, *workload.shape[1:]))
             found[f"generated {kind} network {seed}, inference, batch 1"] = partial(
-                compare, single, target, train=False
+                compare, single, target, train=False, peers=3
             )
     found["eager LeNet, batch 256"] = partial(compare_eager, LENET)
     found["eager ResNet-9, batch 64"] = partial(compare_eager, RESNET9)

@@ -11,7 +11,8 @@ TASK_CYCLES = 12_000
 MAX_TASKS = 512
 BLOCK_BYTES = 128 * 1024
 """What stays in a core's own cache while the tiles pass over it."""
-MIN_PART_LENGTH = 256
+MIN_PART_LENGTH, MAX_PART_LENGTH = 256, 2048
+"""Steps of a fold. A longer run of additions to one total would round too much."""
 MIN_BLOCK_PASSES = 8
 
 
@@ -20,9 +21,10 @@ def chunk(kernel: Kernel, schedule: Schedule) -> int | None:
     if not (kernel.fold and kernel.fold.axes):
         return None
     buffers = {element.buffer for element in loads(kernel.step)}
+    steps = math.prod(map(schedule.vectors, kernel.fold.axes))
     parts = min(
-        sum(buffer.size * buffer.dtype.itemsize for buffer in buffers) // BLOCK_BYTES,
-        math.prod(map(schedule.vectors, kernel.fold.axes)) // MIN_PART_LENGTH,
+        max(sum(buffer.size * buffer.dtype.itemsize for buffer in buffers) // BLOCK_BYTES, steps // MAX_PART_LENGTH),
+        steps // MIN_PART_LENGTH,
         sum(buffer.size for buffer in buffers) // (8 * kernel.size),
     )
     if parts < 2:
