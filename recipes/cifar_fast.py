@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.set_defaults(amp=None)
     harness.add_dataset_option(parser, "cifar")
     add = parser.add_argument
-    add("--width", type=harness.positive(int), default=64, help="of the first block; the others have 4 times as many")
+    add("--width", type=harness.positive(int), default=64, help="channels of the first block (default: 64)")
     add("--images", type=harness.at_least(5), help="train on only this many images, and test on a fifth as many")
     options = harness.start(parser, argv)
     if options.workers:

@@ -18,7 +18,7 @@ from flowvision.datasets.folder import IMG_EXTENSIONS
 from flowvision.datasets.listing import labelled_files
 from recipes import cifar_fast, harness
 from recipes.harness.options import device
-from recipes.harness.text import csv_cell, printable
+from recipes.harness.text import csv_cell, file_error, printable
 
 Constructors = Mapping[str, Callable[..., nn.Module]]
 Row = tuple[str, list[tuple[str, float]]]
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None, constructors: Constructors = MODELS)
     else:
         print_table(rows, paths, card.classes)
     if loader.skipped:
-        errors = [printable(error) for _, error in loader.skipped]
+        errors = [file_error(error) for _, error in loader.skipped]
         sys.exit("\n".join([*errors, f"{len(errors)} of {len(paths)} files could not be read"]))
 
 

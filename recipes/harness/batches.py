@@ -17,6 +17,7 @@ from flowcore import distributed
 from flowdata import DataLoader, Subset, draws
 from flowdata.datasets import has_bulk_reader, read_batch, read_samples
 from flowdata.seeding import Generators, held_generators, mix
+from recipes.harness.text import file_error
 
 
 class Batches:
@@ -42,7 +43,7 @@ class Batches:
                     has_rows = self._share.rows(self.size(number))
                     yield (number, images, labels) if has_rows else (number, images[:0], labels[:0])
             except OSError as error:  # A file that cannot be read. Only one rank has met it.
-                sys.exit(str(error))
+                sys.exit(file_error(error))
 
 
 class _Share(Subset[Any]):

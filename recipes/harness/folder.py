@@ -25,8 +25,11 @@ _DRAFT = re.compile(r"\.[0-9a-f]{16}\.tmp")
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a checkpoint that `fit` wrote, onto the CPU. Of a run's folder, read the best."""
-    path = Path(path, BEST) if Path(path).is_dir() else path
+    """Read a checkpoint that `fit` wrote, onto the CPU. Of a run's folder, read the best, if an epoch has ended."""
+    if Path(path).is_dir():
+        if not (saved := [Path(path, name) for name in (BEST, LAST) if Path(path, name).exists()]):
+            raise FileNotFoundError(f"{path} has no {BEST} or {LAST}: expected the folder that a run had as --out")
+        path = saved[0]
     checkpoint = flow.load(path, "cpu")
     if not (isinstance(checkpoint, dict) and isinstance(checkpoint.get("format"), str)):
         raise ValueError(f"{path} is not the checkpoint of a run: expected the {BEST} or {LAST} that --out keeps")
@@ -44,6 +47,8 @@ class RunFolder:
 
     def open(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
         """Take the folder for this run, and return the checkpoint to go on from, if there is one."""
+        if os.path.isfile(self.path):
+            sys.exit(f"{self.path} is a file: expected the run's folder as --out")
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             try:

@@ -3,17 +3,19 @@
 import argparse
 import importlib.util
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from flowcore import distributed, nn, optim
+from flowcore import cuda, distributed, nn, optim
 from flowcore.optim.lr_scheduler import LRScheduler
 from recipes.harness.batches import Batches
 from recipes.harness.card import Card
@@ -54,6 +56,7 @@ def fit(
     for graph in (learn, evaluate):
         graph.config.enable_amp(options.amp)
     shared = {"batch_size": options.batch_size, "num_workers": options.workers, "seed": options.seed}
+    shared["to"] = cuda.Uploader(learn.device) if learn.device.type == "cuda" else None
     batches = Batches(train, shuffle=True, drop_last=drop_last, **shared), Batches(test, **shared)
     run = _Run(learn, evaluate, *batches, options, card, schedule, after_step)
     with ExitStack() as stack:
@@ -105,7 +108,8 @@ class _Run:
     def open(self, folder: RunFolder) -> None:
         if checkpoint := on_first_rank(lambda: folder.open(self.options.resume, self.options.overwrite)):
             self._restore(checkpoint)
-            say(f"resuming after {self.place.steps} steps, with {len(self.place.history)} epochs done")
+            done = f"{len(self.place.history)} of {self.options.epochs} epochs done"
+            say(f"resuming after {self.place.steps} steps, with {done}")
         elif self.options.resume:
             say(f"{folder.path} has no checkpoint yet, so this run starts from the beginning")
         on_first_rank(lambda: folder.write_settings(self._description["settings"]))
@@ -195,10 +199,12 @@ class _Run:
 
     def _require_finite(self, name: str, values: Any) -> None:
         if not np.isfinite(values).all():
-            kept = f" The checkpoints in {self.folder.path} are from before that." if self.folder else ""
+            has_saved = self.folder and (self.folder.path / LAST).exists()
+            kept = f" The checkpoints in {self.options.out} are from before that." if has_saved else ""
+            replacing = " and --overwrite" if self.folder else ""
             stop(
                 f"training has diverged: the {name} is NaN or infinite after {self.place.steps} steps.{kept} "
-                "Start again with a lower --lr, and check that the images are finite"
+                f"Start again with a lower --lr{replacing}, and check that the images are finite"
             )
 
     def _save(self, is_best: bool = False) -> None:
@@ -217,7 +223,7 @@ class _Run:
         then, now = checkpoint["settings"], self._description["settings"]
         # A schedule is laid out for the number of epochs.
         free = _MAY_CHANGE if self.schedule else {*_MAY_CHANGE, "epochs"}
-        changed = sorted(name for name in {*then, *now} - free if then.get(name) != now.get(name))
+        changed = sorted(name for name in {*then, *now} - free if not self._is_unchanged(name, then.get(name)))
         problems = [f"{name.replace('_', '-')} was {then.get(name)} and is {now.get(name)}" for name in changed]
         if not problems and checkpoint["card"] != self._description["card"]:
             problems = ["it has another model, other classes or other preprocessing"]
@@ -230,3 +236,8 @@ class _Run:
         except (ValueError, RuntimeError) as error:
             stop(f"cannot resume {self.options.out}, as the model or the data has changed: {error}")
         self.place = _Place(**checkpoint["place"])
+
+    def _is_unchanged(self, option: str, then: object) -> bool:
+        if isinstance(now := getattr(self.options, option, None), Path) and isinstance(then, str):
+            return os.path.realpath(now) == os.path.realpath(then)  # A path has many spellings.
+        return bool(self._description["settings"].get(option) == then)

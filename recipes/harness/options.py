@@ -5,10 +5,23 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import flowcore as flow
 from flowcore import distributed
-from recipes.harness.ranks import say
+from recipes.harness.ranks import is_first, say
+
+
+class _Parser(argparse.ArgumentParser):
+    """Only rank 0 explains the options. Any rank names an error, since it may be alone in having it."""
+
+    def print_usage(self, file: Any = None) -> None:
+        if is_first():
+            super().print_usage(file)
+
+    def print_help(self, file: Any = None) -> None:
+        if is_first():
+            super().print_help(file)
 
 
 def parser(
@@ -16,7 +29,7 @@ def parser(
 ) -> argparse.ArgumentParser:
     """The keywords are the defaults. Add options of your own to the result, and give it to `start`."""
     module = getattr(sys.modules["__main__"], "__spec__", None)
-    options = argparse.ArgumentParser(module and f"python -m {module.name}", description=description)
+    options = _Parser(module and f"python -m {module.name}", description=description)
     add = options.add_argument
     add("--device", type=device, help="cpu, cuda or cuda:N (default: CUDA where it works)")
     add("--seed", type=at_least(0), default=0, help="decides the first weights and the batches (default: 0)")
@@ -51,7 +64,9 @@ def start(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) ->
     try:
         options.device = options.device or device(flow.default_device().type)
     except argparse.ArgumentTypeError as error:
-        parser.error(f"each rank needs a GPU of its own, or pass --device cuda:0 or --device cpu: {error}")
+        parser.error(str(error))
+    if options.device.type == "cuda":
+        flow.cuda.set_device(options.device)
     if options.amp is None:
         options.amp = options.device.type == "cuda" and not options.eager
     mistakes = {
@@ -71,8 +86,14 @@ def start(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) ->
 
 def device(name: str) -> flow.device:
     """An option's type: a device that works. Plain "cuda" is the GPU of this rank's number on its machine."""
+    local_rank = distributed.get_local_rank()
+    if name == "cuda" and local_rank and 0 < (gpus := flow.cuda.device_count()) <= local_rank:
+        raise argparse.ArgumentTypeError(
+            f"each rank needs a GPU of its own, and this machine has {gpus}: "
+            "start fewer ranks, share one with --device cuda:0, or pass --device cpu"
+        )
     try:
-        return flow.zeros(1, device=f"cuda:{distributed.get_local_rank()}" if name == "cuda" else name).device
+        return flow.zeros(1, device=f"cuda:{local_rank}" if name == "cuda" else name).device
     except (ValueError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 

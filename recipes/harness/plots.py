@@ -1,11 +1,13 @@
 """Pictures of a finished run: how it learnt, which classes it confuses, and where it is most sure and wrong."""
 
 import io
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from flowdata import DataLoader
 from recipes.harness.card import Card
 from recipes.harness.folder import CONFUSION, CURVES, MISTAKES
+from recipes.harness.ranks import say
 from recipes.harness.text import printable
 
 _MISTAKES, _COLUMNS = 24, 6
@@ -35,6 +38,9 @@ def draw(
     """Return PNG files by name. `evaluate` gives the logits of images and labels."""
     counts, worst = review(evaluate, DataLoader(test, batch_size, seed=0))
     names = [_shortened(printable(str(name))) for name in (card.classes if card else range(len(counts)))]
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    if lacking := [name for name in names if not all(font.get_char_index(ord(char)) for char in name)]:
+        say(f"the pictures' font may lack letters of {lacking[0]}: set font.family in your matplotlibrc")
     # A class may be called "$5 to $10", which is not mathematics.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "figure.constrained_layout.use": True}):
         figures = {CURVES: curves(history), CONFUSION: confusion(counts, names), MISTAKES: mistakes(worst, names, card)}
@@ -115,5 +121,7 @@ def _shortened(name: str) -> str:
 
 def _png(figure: Figure) -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # There is one for each letter.
+        figure.savefig(file, format="png", dpi=100)
     return file.getvalue()

@@ -83,6 +83,28 @@ def test_the_device_defaults_to_cuda_where_it_works(gpu, capsys):
     assert gpu.launched
 
 
+def test_a_gpu_is_fed_by_the_uploader_and_its_run_goes_on_on_the_cpu(gpu, tmp_path, monkeypatch, no_pictures):
+    fed, upload = [], flow.cuda.Uploader.__call__
+    monkeypatch.setattr(flow.cuda.Uploader, "__call__", lambda self, x: fed.append(x.shape) or upload(self, x))
+    data = {"train": tiny.images(16), "test": tiny.images(8)}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setenv("FAULT", "SIGINT:3")
+        tiny.main("--smooth", "--out", tmp_path, **data)
+    assert fed[:8] == [(8, 1, 28, 28), (8,)] * 4
+    resumed = tiny.main("--smooth", "--out", tmp_path, "--resume", "--device=cpu", **data)
+    assert_close(resumed[1].values(), tiny.main("--smooth", "--device=cpu", **data)[1].values(), 1e-3)
+
+
+def test_letters_that_the_font_lacks_get_one_line_and_no_warnings(capsys):
+    need(importlib.util.find_spec("matplotlib"), "matplotlib")
+    from recipes.harness import plots
+
+    card = harness.Card("tiny", ["chât", "猫", "犬"], tiny.CARD.preprocessing)
+    history = [dict.fromkeys(["epoch", "loss", "test_loss", "train_accuracy", "test_accuracy"], 1)]
+    plots.draw(history, lambda images, labels: flow.zeros(len(labels), 3), tiny.images(2), 2, card)
+    assert capsys.readouterr().out.count("may lack letters of 猫") == 1
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [("--resume", "need --out"), ("--resume --overwrite --out x", "got both"), ("--eager --amp", "leave out --eager")],

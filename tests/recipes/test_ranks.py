@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from flowcore import distributed
+import flowcore as flow
+from flowcore import devices, distributed
 from flowdata import DataLoader
 from flowvision import transforms
 from recipes import harness
@@ -63,5 +64,24 @@ def test_ranks_do_not_repeat_each_other_s_global_draws():
 
 def test_each_rank_of_a_machine_takes_its_own_gpu(gpu, monkeypatch):
     monkeypatch.setattr(distributed, "get_local_rank", lambda: 1)
+    monkeypatch.setattr(devices.current, "index", 0)
     chosen = [harness.start(harness.parser(), argv).device for argv in ([], ["--device=cuda"], ["--device=cuda:0"])]
     assert list(map(str, chosen)) == ["cuda:1", "cuda:1", "cuda:0"]
+    assert harness.start(harness.parser(), []).device is flow.device("cuda") is flow.device("cuda:1")
+
+
+def test_more_ranks_than_gpus_are_refused(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(distributed, "get_local_rank", flow.cuda.device_count)
+    for argv in [], ["--device=cuda"]:
+        with pytest.raises(SystemExit):
+            harness.start(harness.parser(), argv)
+        assert f"a GPU of its own, and this machine has {flow.cuda.device_count()}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["--help", "--epohcs=1"])
+def test_only_the_first_rank_explains_the_options(option, monkeypatch, capsys):
+    for rank in range(2):
+        monkeypatch.setattr(distributed, "get_rank", lambda rank=rank: rank)
+        with pytest.raises(SystemExit):
+            tiny.main(option)
+    assert "".join(capsys.readouterr()).count("usage:") == 1

@@ -95,6 +95,12 @@ def test_finetune_trains_the_head_or_all(freeze, tmp_path, monkeypatch, capsys):
     options = "--weights", tmp_path / "start", "--image-size=32", "--lr=0.1", "--out", tmp_path / "run"
     run(finetune, tmp_path / "images", *options, *["--freeze"] * freeze)
     assert "2 classes: green, red\n9 training and 2 validation images" in capsys.readouterr().out
+    monkeypatch.chdir(tmp_path)
+    run(finetune, "images", *options, *["--freeze"] * freeze, "--resume")  # The same folder, spelt otherwise.
+    assert "with 10 of 10 epochs done" in capsys.readouterr().out
+    write_images(tmp_path / "others", red=5, green=6)
+    with pytest.raises(SystemExit, match=r"folder was .*images and is others"):
+        run(finetune, "others", *options, *["--freeze"] * freeze, "--resume")
     metrics, weights = tiny.saved(tmp_path / "run")
     assert metrics[-1]["test_accuracy"] == 1
     assert {np.array_equal(weights[name], start[name]) for name in start if name.startswith("bn.")} == {freeze}
@@ -110,6 +116,7 @@ def test_finetune_trains_the_head_or_all(freeze, tmp_path, monkeypatch, capsys):
         ({"train/a": 5, "train/b": 5}, ["a", "b"], [8, 2]),
         ({"train/a": 5, "train/b": 5, "test": 3}, ["a", "b"], [8, 2]),
         ({"Train/a": 2, "Train/b": 2, "Val/b": 3, "test/a": 1}, ["a", "b"], [4, 3]),
+        ({"Training/a": 2, "Training/b": 2, "Testing/a": 1}, ["a", "b"], [4, 1]),
     ],
 )
 def test_finetune_finds_or_makes_a_validation_split(counts, classes, sizes, tmp_path):
@@ -128,12 +135,42 @@ def test_the_split_is_stratified():
 
 @pytest.mark.parametrize(
     ("counts", "reason"),
-    [({}, "no class folder"), ({"a": 2}, "two or more"), ({"a": 1, "b": 1}, "none for validation")],
+    [
+        ({}, "no class folder"),
+        ({"a": 2}, "two or more"),
+        ({"a": 1, "b": 1}, "none for validation"),
+        ({"train/a": 1, "train/b": 1, "val/B": 1}, "val has classes that .*train lacks: B"),
+    ],
 )
 def test_finetune_names_what_is_wrong_with_a_folder(counts, reason, tmp_path):
     write_images(tmp_path, **counts)
     with pytest.raises(SystemExit, match=reason):
         run(finetune, tmp_path, "--weights=none")
+
+
+def test_finetune_lists_all_broken_files_before_it_starts_a_run(tmp_path):
+    write_images(tmp_path / "images", a=3, b=3)
+    cut = tmp_path / "images/a/0.png"
+    cut.write_bytes(cut.read_bytes()[:60])
+    (tmp_path / "images/b/1.png").write_text("no image")
+    with pytest.raises(SystemExit, match=r"a/0.png.*\n.*b/1.png.*\n2 of 6 files cannot be read") as ending:
+        run(finetune, tmp_path / "images", "--weights=none", "--out", tmp_path / "run")
+    assert "DataLoader" not in ending.value.code
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("options", "reason"), [(". --out runs/a", "could count as images"), ("x", "is not a folder")])
+def test_finetune_refuses_paths_that_cannot_work(options, reason, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        run(finetune, *options.split(), "--weights=none")
+    assert reason in capsys.readouterr().err
+
+
+def test_finetune_refuses_a_batch_of_one_pixel(tmp_path):
+    write_images(tmp_path, a=2, b=2)
+    with pytest.raises(SystemExit, match="a batch norm needs two images"):
+        run(finetune, tmp_path, "--weights=none", "--image-size=32", "--batch-size=1")
 
 
 def test_cifar_fast_shifts_at_random_and_mirrors_in_turn(device):

@@ -110,7 +110,9 @@ def test_a_nan_loss_stops_before_it_is_saved(tmp_path):
 
 
 def test_weights_that_overflow_under_a_finite_loss_are_not_saved(tmp_path):
-    with pytest.raises(SystemExit, match=r"diverged: the model's 1.weight is NaN or infinite after 1 steps"):
+    with pytest.raises(
+        SystemExit, match=r"diverged: the model's 1.weight is NaN or infinite after 1 steps. Start.*--overwrite"
+    ):
         tiny.main("--out", tmp_path, EVERY_STEP, "--lr=1e300")
     assert not list(tmp_path.glob("*.safetensors"))
 
@@ -132,6 +134,15 @@ def test_a_run_is_replaced_only_when_asked(tmp_path, monkeypatch):
     assert files(tmp_path) == before
     tiny.main("--out", tmp_path, "--overwrite", "--epochs=1")
     assert (steps_saved(tmp_path), (tmp_path / "notes.txt").read_text()) == (5, "mine")
+
+
+def test_a_folder_gives_its_last_checkpoint_until_it_has_a_best(tmp_path, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="expected the folder that a run had as --out"):
+        harness.load_checkpoint(tmp_path)
+    interrupt(tmp_path, monkeypatch, "SIGINT:2")
+    assert harness.load_checkpoint(tmp_path)["place"]["steps"] == 2
+    with pytest.raises(SystemExit, match="is a file: expected the run's folder"):
+        tiny.main("--out", tmp_path / "last.safetensors", "--resume")
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
