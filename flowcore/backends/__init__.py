@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from flowcore.backends.cuda.switches import cudnn as cudnn
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+mps = SimpleNamespace(is_available=lambda: False)
+"""There is no back end for Apple's GPUs, but PyTorch scripts ask for one when they choose a device."""
 
 
 class Launch(Protocol):
