@@ -42,9 +42,9 @@ def wrapper_of(library: Any) -> Callable[[np.ndarray], Any]:
 
 
 def numpy_view(tensor: Any) -> np.ndarray | None:
-    """Return a tensor's values, or None if it is torch's and on a GPU, has a gradient or is bfloat16."""
+    """Return a tensor's values, or None if it is on a GPU, or is torch's and has a gradient or is bfloat16."""
     if library_of(tensor).__name__ != "torch":
-        return np.asarray(tensor)
+        return np.asarray(tensor) if tensor.device.type == "cpu" else None
     try:
         values: np.ndarray = tensor.numpy()
     except (RuntimeError, TypeError):
@@ -53,7 +53,7 @@ def numpy_view(tensor: Any) -> np.ndarray | None:
 
 
 def take(array: Any, indices: np.ndarray) -> Any:
-    """Gather rows into a new array of the same library."""
+    """Gather rows into a new array of the same library, on the same device."""
     if isinstance(array, np.ndarray):
         # `take` is the faster, but it would first copy the whole of a strided array.
         return np.ascontiguousarray(array.take(indices, 0) if array.flags.c_contiguous else array[indices])

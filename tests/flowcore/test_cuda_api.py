@@ -9,6 +9,7 @@ import pytest
 import flowcore as flow
 from flowcore import __main__ as report
 from flowcore import nn
+from flowcore.backends.cuda.driver import Driver
 from flowcore.runtime import feeder
 from flowdata import DataLoader, TensorDataset
 from tests.flowcore.support import Function, assert_close
@@ -17,6 +18,7 @@ from tests.flowcore.test_cuda import emulated, libraries, normal, twins  # noqa:
 
 def test_a_script_runs_without_a_gpu(capsys):
     assert not flow.cuda.is_available() and flow.cuda.device_count() == 0
+    assert not flow.backends.mps.is_available()
     flow.cuda.empty_cache()
     draws = [(flow.cuda.manual_seed_all(3), flow.rand(2).tolist()) for _ in range(2)]
     assert draws[0] == draws[1]
@@ -91,6 +93,17 @@ def test_workers_start_after_cuda_and_feed_a_graph(gpu):
     dataset = TensorDataset(normal(22, 3), np.arange(22) % 2)
     losses = [on_gpu(*batch) for batch in DataLoader(dataset, 4, num_workers=2, to=flow.cuda.Uploader())]
     assert_close(losses, [on_cpu(*batch) for batch in DataLoader(dataset, 4)])
+
+
+def test_a_dataset_on_the_gpu_is_gathered_there(gpu, monkeypatch):
+    arrays = normal(22, 3, 2), np.arange(22)
+    dataset, downloads = TensorDataset(*[flow.tensor(array, device="cuda") for array in arrays]), []
+    with monkeypatch.context() as patch:
+        patch.setattr(Driver, "download", lambda *arguments: downloads.append(arguments))
+        found = [tensor for batch in DataLoader(dataset, 8, shuffle=True, seed=1) for tensor in batch]
+    assert not downloads and {tensor.device.type for tensor in found} == {"cuda"}
+    expected = DataLoader(TensorDataset(*arrays), 8, shuffle=True, seed=1)
+    assert_close(found, [array for batch in expected for array in batch])
 
 
 @emulated
