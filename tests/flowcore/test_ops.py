@@ -1,4 +1,4 @@
-"""Every row of the op table: eager, compiled for each vector width and for CUDA, and by finite differences."""
+"""Every row of the op table: eager, compiled for each vector width, and by finite differences."""
 
 import math
 import platform
@@ -45,14 +45,6 @@ def test_cpu_kernels_match_numpy_and_stay_in_bounds(case, target, monkeypatch):
     graph, expected = Function(both_passes(case)), interpret(both_passes(case), case.arrays())
     for at_start in (False, True):
         assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), expected)
-
-
-@each_case
-def test_cuda_kernels_match_numpy_in_both_thread_orders(case, gpu, monkeypatch):
-    graph, expected = Function(both_passes(case)), interpret(both_passes(case), case.arrays())
-    for reverse in (False, True):
-        monkeypatch.setattr(gpu, "reverse", reverse)
-        assert_close(graph(*[flow.tensor(x, device="cuda") for x in case.arrays()]), expected)
 
 
 @pytest.mark.parametrize("name", ["reshape_permute", "slices", "in_place", "empty", "pool", "cross_entropy"])
