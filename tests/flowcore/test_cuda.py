@@ -291,6 +291,15 @@ def test_a_choice_is_stored_and_a_damaged_file_is_replaced(name, libraries):
 
 
 @emulated
+@pytest.mark.parametrize(("workspace", "stored"), [(0, True), (1 << 50, False)])
+def test_a_choice_is_stored_though_a_rival_failed_unless_for_lack_of_memory(workspace, stored, libraries, monkeypatch):
+    idle, routines = trials.Routine("idle", workspace, lambda *arguments: None), trials._distinct
+    monkeypatch.setattr(trials, "_distinct", lambda *arguments: iter([idle, *routines(*arguments)]))
+    assert "Runs as cuBLAS" in (text := sources(multiply("cuBLAS"))) and "idle is not used" in text
+    assert any(store.cache_folder().glob("*.timings")) == stored
+
+
+@emulated
 @each_library
 def test_tf32_follows_its_switch_without_a_new_trace(name, libraries, monkeypatch):
     graph, inputs = multiply(name), list(map(cuda, PRODUCTS[name][1]))

@@ -20,7 +20,7 @@ from flowcore.backends.cuda.cublas import Cublas
 from flowcore.backends.cuda.cudnn import Cudnn
 from flowcore.backends.cuda.driver import Driver, Work
 from flowcore.backends.cuda.formulas import REGISTRY
-from flowcore.backends.cuda.install import install_command
+from flowcore.backends.cuda.install import OutOfMemoryError, install_command
 from flowcore.backends.cuda.launch import bind, compile_codes
 from flowcore.backends.cuda.problem import Library, Problem, Routine
 from flowcore.backends.cuda.schedule import schedule
@@ -90,8 +90,9 @@ class Judge:
             compile_codes(self.driver, [code for *_, bench in untried for code in bench.codes])
             for problem, library, bench in untried:
                 self.verdicts[problem] = verdict = bench.try_routines(_distinct(library, problem))
-                # A failure may be a passing one, such as a lack of memory.
-                if problem.timed and not verdict.failures:
+                # With more memory free, the trial might end differently.
+                cramped = any(why.startswith(OutOfMemoryError.__name__) for why in verdict.failures.values())
+                if problem.timed and verdict.routine and not cramped:
                     store.write(self._file(problem, library), json.dumps(verdict.seconds).encode())
             if untried:
                 self.driver.empty_cache()
