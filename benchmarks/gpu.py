@@ -1,6 +1,6 @@
 """What only a real GPU can show, in parts that each end with one table: `make gpu PART=...`.
 
-checks  the self-test of `python -m flowcore`, then the same under compute-sanitizer if that is on the path
+checks  the self-test of `python -m flowcore`, transforms on the GPU, and compute-sanitizer if that is on the path
 suite   the tests that use a GPU
 small   the MLP and LeNet beside PyTorch: a step, and an epoch
 resnet  ResNet-50's step at batches of 1 to 16
@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks import gpu_jobs, networks
 from benchmarks.measure import Contender, race
@@ -44,7 +45,11 @@ def run(name: str, command: list[str], seconds: int, wanted: str = r".+", **envi
 
 def compare(name: str, ours: Contender, peers: Mapping[str, tuple[Contender, float]], steps: int = 1) -> Iterator[Row]:
     """Each peer comes with the ratio to reach. A job is so many `steps`."""
-    results = race({"flowcore": ours, **{peer: contender for peer, (contender, _) in peers.items()}})
+    try:
+        results = race({"flowcore": ours, **{peer: contender for peer, (contender, _) in peers.items()}})
+    except (EOFError, ConnectionError):
+        yield name, "a contender's process ended: its error is above", "FAILED"
+        return
     own = results["flowcore"].seconds
     for peer, (_, target) in peers.items():
         theirs = results[peer].seconds
@@ -54,20 +59,33 @@ def compare(name: str, ours: Contender, peers: Mapping[str, tuple[Contender, flo
 
 def checks() -> Iterator[Row]:
     yield run("python -m flowcore", [sys.executable, "-m", "flowcore"], 200, r"(?m)^cuda:0: .*")
+    augment = [sys.executable, "-c", "from benchmarks.gpu_jobs import check_transforms; check_transforms('cuda')"]
+    yield run("a dataset augmented on the GPU", augment, 60)
     for tool in ("memcheck", "racecheck"):
         if sanitizer := shutil.which("compute-sanitizer"):
             command = [sanitizer, "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", SANITIZED]
-            yield run(tool, command, 120)
+            yield run(tool, command, 100)
         else:
             yield tool, "compute-sanitizer is not on the path", "not run"
 
 
 def suite() -> Iterator[Row]:
-    takes_a_gpu = re.compile(r"def test\w+\([^)]*\b(gpu|device)\b")
-    paths = [str(path) for path in Path("tests").glob("[fr]*/test_*.py") if takes_a_gpu.search(path.read_text())]
-    pytest = [sys.executable, "-m", "pytest", "-q"]
-    yield run("the suite", [*pytest, *sorted(paths), "-k", "cuda or gpu"], 250, FLOW_TEST_GPU="1")
+    # The other files may need packages that are not installed.
+    signature = re.compile(r"def test\w+\([^)]*\b(gpu|device)\b")
+    paths = [str(path) for path in Path("tests").glob("[fr]*/test_*.py") if signature.search(path.read_text())]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.gpu"]
+    yield run("the suite", [*pytest, *sorted(paths)], 250, FLOW_TEST_GPU="1")
     yield run("kernels and models", [*pytest, "tests/emulator/prove_kernels.py"], 220, FLOW_TEST_GPU="1")
+
+
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """This module is also a plugin for pytest, which keeps only the tests that take a GPU."""
+
+    def takes_a_gpu(item: Any) -> bool:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return "gpu" in item.fixturenames or parameters.get("device") == "cuda"
+
+    items[:] = filter(takes_a_gpu, items)
 
 
 def small() -> Iterator[Row]:

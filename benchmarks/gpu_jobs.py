@@ -71,6 +71,26 @@ def torch_epoch(workload: Workload, workers: int) -> Job:
     return lambda: [step(*[x.cuda(non_blocking=True) for x in data]) for data in loader].pop().item()
 
 
+def check_transforms(device: str) -> None:
+    """A dataset that lives on the device gives, augmented there, the batches that NumPy gives."""
+    import flowcore as flow
+    from flowdata import DataLoader, TensorDataset
+    from flowvision import transforms as T
+
+    arrays = [array[:512] for array in _pictures()]
+    arrays[0] = arrays[0][..., None].repeat(3, -1)
+    pipeline = T.Compose([T.RandomCrop(28, padding=4), T.RandomHorizontalFlip(), T.ToTensor(), T.RandomErasing()])
+    loaders = [
+        DataLoader(TensorDataset(*tensors), 128, shuffle=True, seed=0, batch_transform=pipeline)
+        for tensors in ([flow.tensor(array, device=device) for array in arrays], arrays)
+    ]
+    for found, expected in zip(*loaders, strict=True):
+        for tensor, array in zip(found, expected, strict=True):
+            assert tensor.device is flow.device(device)
+            np.testing.assert_allclose(tensor.cpu().numpy(), array, atol=1e-6)
+    print("the same batches as on the CPU")
+
+
 def _pictures() -> tuple[Any, Any]:
     random = np.random.default_rng(0)
     return random.integers(256, size=(EPOCH_IMAGES, 28, 28), dtype=np.uint8), random.integers(10, size=EPOCH_IMAGES)

@@ -251,6 +251,7 @@ def test_the_benchmarks_jobs_run(monkeypatch):
     workload = Workload(lambda nn: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), (256, 1, 28, 28))
     for job in (gpu_jobs.graph_steps(workload), gpu_jobs.graph_epoch(workload)):
         assert job() == pytest.approx(np.log(10), abs=0.3)
+    gpu_jobs.check_transforms("cuda" if REAL_GPU else "cpu")  # The emulated CuPy has no array functions.
 
 
 def test_the_manuals_examples_run():

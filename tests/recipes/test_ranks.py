@@ -12,6 +12,7 @@ from flowvision import transforms
 from recipes import harness
 from recipes.harness.batches import _Share
 from tests import ranks
+from tests.conftest import REAL_GPU
 from tests.flowcore.support import assert_close
 from tests.recipes import tiny
 
@@ -62,6 +63,7 @@ def test_ranks_do_not_repeat_each_other_s_global_draws():
     assert len(np.unique([list(DataLoader(_Share(Noise(), rank, 2), 4, seed=0)) for rank in range(2)])) == 8
 
 
+@pytest.mark.skipif(REAL_GPU, reason="needs the emulator's two GPUs")
 def test_each_rank_of_a_machine_takes_its_own_gpu(gpu, monkeypatch):
     monkeypatch.setattr(distributed, "get_local_rank", lambda: 1)
     monkeypatch.setattr(devices.current, "index", 0)
