@@ -97,7 +97,7 @@ def cases() -> dict[str, Callable[[str], None]]:
     found["MobileNetV2 step, batch 7"] = partial(compare, imagenet("mobilenet_v2", 7), 1.2, peers=2)
     found["AlexNet step, batch 13"] = partial(compare, imagenet("alexnet", 13), 1.2, peers=2)
     found["ResNet-18 inference, batch 1"] = partial(compare, imagenet("resnet18", 1), 1.2, train=False, peers=3)
-    for seed in range(6):
+    for seed in range(10):
         kind, target = ("narrow", 2) if seed % 2 else ("wide", 1.2)
         workload = generated(seed, kind == "narrow")
         found[f"generated {kind} network {seed}, step, images {workload.shape}"] = partial(

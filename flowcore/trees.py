@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
 """(container type, a dict's keys, children), or None for a leaf. It is hashable."""
 
+_CONTAINERS = (tuple, list, dict)
+
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
@@ -27,13 +29,13 @@ def paths(structure: Structure, prefix: str) -> list[str]:
 
 
 def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
-    if isinstance(tree, tuple | list):
+    if not isinstance(tree, _CONTAINERS):
+        leaves.append(tree)
+        return None
+    if not isinstance(tree, dict):
         return type(tree), None, tuple([_take_apart(child, leaves) for child in tree])
-    if isinstance(tree, dict):
-        kind = dict if isinstance(tree, defaultdict) else type(tree)
-        return kind, tuple(tree), tuple([_take_apart(child, leaves) for child in tree.values()])
-    leaves.append(tree)
-    return None
+    kind = dict if isinstance(tree, defaultdict) else type(tree)
+    return kind, tuple(tree), tuple([_take_apart(child, leaves) for child in tree.values()])
 
 
 def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:

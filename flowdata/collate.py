@@ -127,6 +127,9 @@ class Collator:
         else:
             if library and library.__name__ == "torch":
                 return _stack_torch(library, column, path)
+            if library and getattr(column[0], "is_cuda", False):
+                _check_shapes(column, path)
+                return library.stack(column)
             stacked = _stack([np.asarray(value) for value in column] if library else column, path)
         if self._library and stacked.dtype.kind not in "OSU":
             return wrapper_of(self._library)(stacked)

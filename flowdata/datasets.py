@@ -26,7 +26,6 @@ from flowdata.arrays import (
     map_leaves,
     rebuild,
     take,
-    wrapper_of,
 )
 from flowdata.seeding import check_seed, draw_seed
 from flowdata.worker_info import this_workers_share
@@ -372,10 +371,7 @@ def _merge(batches: list[Any], order: np.ndarray) -> Any:
             rows: list[Any] = [fields(node) for node in nodes]
             return rebuild(nodes[0], {key: merge([row[key] for row in rows]) for key in children})
         library = library_of(nodes[0])
-        if library and library.__name__ == "torch":
-            return take(library.cat(nodes), order)
-        joined = take(np.concatenate([np.asarray(node) for node in nodes]), order)
-        return wrapper_of(library)(joined) if library else joined
+        return take(library.cat(nodes) if library else np.concatenate(nodes), order)
 
     first, *others = (map_leaves(outline, batch) for batch in batches)
     return merge(batches) if all(other == first for other in others) else NotImplemented

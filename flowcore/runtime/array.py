@@ -82,10 +82,11 @@ class Array(ABC):
 class HostArray(Array):
     device = CPU
 
-    def __init__(self, values: NDArray[Any], storage: Storage | None = None) -> None:
+    def __init__(self, values: NDArray[Any], storage: Storage | None = None, address: int = 0) -> None:
+        """NumPy is slow to tell an `address`, so a caller that knows it can give it."""
         self.values, self.storage = values, storage or Storage()
         self.shape, self.dtype, self.writeable = values.shape, values.dtype, values.flags.writeable
-        self.address, self.spec = values.ctypes.data, _host_spec(values.shape, values.dtype, values.strides)
+        self.address, self.spec = address or values.ctypes.data, _host_spec(values.shape, values.dtype, values.strides)
 
     def numpy(self) -> NDArray[Any]:
         return self.values.view()
@@ -140,7 +141,10 @@ class GpuArray(Array):
 def empty(shape: Shape, dtype: DType, device: Device) -> Array:
     if device is not CPU:
         return GpuArray.empty(shape, dtype, device)
-    return HostArray(np.ndarray(shape, dtype, host_memory(math.prod(shape) * dtype.itemsize)[0] if shape else None))
+    if not shape:
+        return HostArray(np.empty((), dtype))
+    memory, address = host_memory(math.prod(shape) * dtype.itemsize)
+    return HostArray(np.ndarray(shape, dtype, memory), address=address)
 
 
 def is_dense(shape: Shape, strides: Shape) -> bool:

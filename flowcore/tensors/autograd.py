@@ -114,7 +114,8 @@ def gradients(
             found = step.pullback(wanted, pending[step] if step in kept else pending.pop(step), result, *operands)
             for source, operand, gradient in zip(step.sources, operands, found, strict=True):
                 if source is not None and gradient is not None:
-                    gradient = gradient.sum_to_size(operand.shape).to(operand.dtype)
+                    if (gradient.shape, gradient.dtype) != (operand.shape, operand.dtype):
+                        gradient = gradient.sum_to_size(operand.shape).to(operand.dtype)
                     pending[source] = pending[source] + gradient if source in pending else gradient
     return pending
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from flowcore.dtypes import DType, Number, Shape
 from flowcore.ops import pointwise, sources
 from flowcore.ops.record import Op
 from flowcore.runtime import dispatch, trace
-from flowcore.runtime.array import DLPACK_CPU, DLPACK_CUDA, Array, GpuArray, HostArray, is_dense
+from flowcore.runtime.array import DLPACK_CPU, DLPACK_CUDA, Array, GpuArray, HostArray, Storage, is_dense
 from flowcore.runtime.dispatch import Value
 from flowcore.tensors import autograd
 from flowcore.tensors.autograd import Pullback, Step
@@ -217,9 +217,22 @@ class Tensor(Methods):
         with autograd.no_grad():
             scale = trace.state.trace and trace.state.trace.loss_scale
             cotangent = cotangent if scale is None else (cotangent * scale).to(self.dtype)
+            taken = {cotangent._value.storage}
             for leaf, found in autograd.gradients(self, cotangent, retain_graph).items():
                 found = found if scale is None else (found / scale).to(leaf.dtype)
-                leaf.grad = found.to(leaf.device).clone() if leaf.grad is None else leaf.grad.add_(found)
+                if leaf.grad is not None:
+                    leaf.grad.add_(found)
+                elif found._is_spare(taken) and found.device is leaf.device:
+                    leaf.grad = found
+                else:
+                    leaf.grad = found.to(leaf.device).clone()
+                taken.add(found._value.storage)
+
+    def _is_spare(self, taken: Container[Storage]) -> bool:
+        """Whether this gradient is a plain new array, which a leaf can keep without a copy."""
+        value = self._value
+        is_whole = isinstance(value, Array) and self._viewed_at is None and value.storage not in taken
+        return is_whole and value.writeable and self.is_contiguous()
 
     def detach(self) -> Tensor:
         alias = self._wrap(self._read())

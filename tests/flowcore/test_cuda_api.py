@@ -106,6 +106,14 @@ def test_a_dataset_on_the_gpu_is_gathered_there(gpu, monkeypatch):
     assert_close(found, [array for batch in expected for array in batch])
 
 
+def test_joined_and_plain_datasets_on_the_gpu_give_batches_there(gpu):
+    rows = flow.tensor(normal(6, 3), device="cuda")
+    for dataset in (TensorDataset(rows[:2]) + TensorDataset(rows[2:]), [(row,) for row in rows]):
+        ((batch,),) = DataLoader(dataset, 6)
+        assert batch.is_cuda
+        assert batch.tolist() == rows.tolist()
+
+
 @emulated
 def test_the_self_test_says_why_a_library_is_not_used(libraries, monkeypatch, capsys):  # noqa: F811
     product = next(test for test in report.gpu_tests() if test[0] == "matrix product")

@@ -53,6 +53,17 @@ def test_gradients_accumulate_and_own_their_memory():
         loss.backward()
 
 
+def test_leaves_share_a_gradient_neither_with_each_other_nor_with_the_caller():
+    a, b, given = flow.ones(2, requires_grad=True), flow.ones(2, requires_grad=True), flow.ones(2)
+    ((a + b) * 2).backward(given)
+    a.grad.add_(1)
+    assert b.grad.tolist() == [2, 2]
+    a.grad = None
+    (a + 1).backward(given)
+    a.grad.add_(1)
+    assert given.tolist() == [1, 1]
+
+
 def test_a_deep_chain_needs_no_recursion():
     x = y = flow.ones((), requires_grad=True)
     for _ in range(3000):
