@@ -30,6 +30,11 @@ class Layout:
     def dense(shape: Shape) -> Layout:
         return Layout(shape, row_major(shape))
 
+    @staticmethod
+    def of(node: Node) -> Layout:
+        """How an argument or a result lies."""
+        return Layout.dense(node.shape) if node.strides is None else Layout(node.shape, node.strides)
+
     @lru_cache(16384)  # noqa: B019  A layout is a small value.
     def offset(self, at: Position) -> Index:
         parts = list(zip(at, self.strides, strict=True))
@@ -152,8 +157,13 @@ class Kernel:
         return walk(value for _, value in self.stores)
 
     @cached_property
+    def ends(self) -> list[Element]:
+        """What is read after the fold, and then what is written."""
+        return [*loads(self.body), *[element for element, _ in self.stores]]
+
+    @cached_property
     def elements(self) -> list[Element]:
-        return [*loads(self.step), *loads(self.body), *[element for element, _ in self.stores]]
+        return [*loads(self.step), *self.ends]
 
     @cached_property
     def buffers(self) -> list[Buffer]:

@@ -68,10 +68,7 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
     outside = [*program.arguments, *program.results]
     buffers = {node: Buffer(node.shape, node.dtype) for node in outside}
     places = {buffers[node]: Place(base, 0) for base, node in enumerate(outside, 1)}
-    layouts = {
-        buffers[node]: Layout.dense(node.shape) if node.strides is None else Layout(node.shape, node.strides)
-        for node in outside
-    }
+    layouts = {buffers[node]: Layout.of(node) for node in outside}
     buffers |= {value: buffers[target] for target, value in program.writes.items()}
 
     fixed, kernels = set(buffers), []

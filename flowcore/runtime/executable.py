@@ -54,9 +54,7 @@ class Executable:
         """The arguments must have the specs that were traced: kernels trust them. The random key is added here."""
         if self._switches and self._switches != switches.snapshot():
             self._compile()
-        return self._run(arguments, self._launch)
-
-    def _run(self, arguments: Sequence[Array], launch: backends.Launch) -> list[Array]:
+        launch = self._launch
         if (slot := self._key_slot) is not None:
             arguments = [*arguments[:slot], HostArray(generator.default.keys(self._draws)), *arguments[slot:]]
         written = [arguments[slot] for slot in self._written]

@@ -69,7 +69,7 @@ class Outline(NamedTuple):
             kernel.serial,
             kernel.is_contraction,
             offsets(loads(kernel.step)),
-            offsets([*loads(kernel.body), *[element for element, _ in kernel.stores]]),
+            offsets(kernel.ends),
             tuple(dict.fromkeys(map(_moving, [*[guard.value for guard in guards], *counted]))),
             _operations(kernel.step),
             _operations(kernel.body),

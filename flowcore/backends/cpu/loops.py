@@ -100,7 +100,7 @@ class _Emitter:
         kernel = self.kernel
         lane = self.lane if self.schedule.lane_axis in kernel.axes else Axis(LANE, 1)
         tile = self._point(nest, {}, lane)
-        self._prefetch(nest, points, [*loads(kernel.body), *[element for element, _ in kernel.stores]])
+        self._prefetch(nest, points, kernel.ends)
         given = [_totals(kernel.body, result) for result in totals]
         for load in (scalar for scalar in kernel.body if scalar.instruction == "load"):
             if rows := Rows.find(tile, points, load.detail):

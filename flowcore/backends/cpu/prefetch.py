@@ -13,14 +13,13 @@ MANY_STREAMS = 8
 def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
     """For each element that is worth asking for, how far ahead along the innermost loop, in elements."""
     axis = next((axis for axis in kernel.axes[::-1] if schedule.passes(axis) > 1), None)
-    ends = [*loads(kernel.body), *[element for element, _ in kernel.stores]]
     if kernel.fold and kernel.fold.axes and kernel.is_contraction:
         inner = kernel.fold.axes[-1]
         elements = [
             e for e in loads(kernel.step) if inner.size < LONG_RUN or not 0 < (e.at[0].stride(inner) or 0) <= 16
         ]
     else:
-        elements = ends if len(ends) > MANY_STREAMS else []
+        elements = kernel.ends if len(kernel.ends) > MANY_STREAMS else []
     found = {}
     for element in elements:
         itemsize = element.buffer.dtype.itemsize

@@ -77,7 +77,7 @@ class LoadedPlan:
         self.spans: dict[int, _Span] = {}
         for slot in sorted(slots(buffer for code in plan.codes for buffer in code.kernel.buffers)):
             node = nodes[slot]
-            extent = Layout(node.shape, node.strides).extent if node.strides else range(node.size)
+            extent = Layout.of(node).extent
             self.spans[slot] = _Span(extent.start * node.dtype.itemsize, len(extent) * node.dtype.itemsize)
         stored = [slots(element.buffer for element, _ in code.kernel.stores) for code in plan.codes]
         self.arguments = {slot for slot in self.spans if slot < count}

@@ -78,8 +78,7 @@ def to_dot(plan: Plan, names: Mapping[Node, str]) -> str:
 
 
 def _extent(node: Node) -> range:
-    layout = Layout.dense(node.shape) if node.strides is None else Layout(node.shape, node.strides)
-    return layout.extent if node.size else range(0)
+    return Layout.of(node).extent if node.size else range(0)
 
 
 def _work(cluster: Cluster) -> str:
