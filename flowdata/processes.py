@@ -35,7 +35,7 @@ _other_fields = operator.attrgetter(*Reply.__match_args__[1:])
 
 # A pipe closes only when every copy of its end has, so forked children must drop the copies they inherit.
 _private_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
-if sys.platform != "win32":
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: [end.close() for end in _private_ends])  # type: ignore[func-returns-value]
 
 

@@ -51,3 +51,32 @@ def test_the_engine_is_layered():
         for name in runtime_imports(ast.parse(path.read_text(encoding="utf-8"))):
             if name.startswith("flowcore."):
                 assert rank(name.split(".")[1]) <= rank(own), f"{path} imports {name}"
+
+
+ELSEWHERE = """
+import ctypes, importlib, mmap, os, pkgutil, select, signal, socket, sys
+# Other people's modules load first, since they go by the real platform.
+import asyncio, concurrent.futures.process, filelock, multiprocessing.connection, numpy.random, requests, subprocess
+import llvmlite.binding, matplotlib.figure, tqdm
+
+for module, names in {
+    os: "fork register_at_fork sched_getaffinity memfd_create posix_fallocate uname getuid sysconf killpg O_ASYNC",
+    signal: "SIGHUP SIGKILL SIGALRM SIGPIPE pthread_sigmask",
+    mmap: "MAP_SHARED MAP_POPULATE PROT_READ",
+    select: "poll epoll",
+    socket: "AF_UNIX SCM_RIGHTS send_fds recv_fds",
+}.items():
+    for name in names.split():
+        vars(module).pop(name, None)
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "termios"]))
+ctypes.CDLL = None
+for package in "flowdata", "flowvision", "flowcore", "recipes":
+    for found in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        print(importlib.import_module(found.name).__name__)
+"""
+
+
+def test_nothing_at_import_assumes_linux():
+    job = subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=ROOT, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert {"flowdata.slots", "flowcore.backends.cpu.threads", "recipes.lenet"} <= set(job.stdout.split())
