@@ -3,7 +3,6 @@
 FOLDER has a folder of images for each class. Or it has train/, and perhaps val/, which each have such folders.
 """
 
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ from flowdata import Subset
 from flowvision import datasets, models, transforms
 from flowvision.datasets.listing import class_folders
 from recipes import harness
+from recipes.harness.ranks import stop_if_any
 from recipes.harness.text import file_error, printable
 
 PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
@@ -51,11 +51,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     preprocessing = harness.Preprocessing(size, IMAGENET_MEAN, IMAGENET_STD, resize=round(size / 0.875))
     augmentation = [transforms.RandomResizedCrop(size, scale=(0.4, 1)), transforms.RandomHorizontalFlip()]
     weights = None if options.weights == "none" else options.weights or PRETRAINED[options.model]
+    reason = None
     try:
         classes, train, valid = read_folder(folder, options.val_share, options.seed)
         model = getattr(models, options.model)(weights=weights, num_classes=len(classes)).to(options.device)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
-        sys.exit(str(error))
+        reason = str(error)
+    stop_if_any(reason)
     harness.say(f"{len(classes)} classes: {printable(', '.join(classes[:10]))}{', ...' * (len(classes) > 10)}")
     harness.say(f"{len(train)} training and {len(valid)} validation images")
     if not options.resume:

@@ -4,7 +4,6 @@ So the order, the transforms' draws and the loader's state are those of one proc
 """
 
 import random
-import signal
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -17,6 +16,7 @@ from flowcore import distributed
 from flowdata import DataLoader, Subset, draws
 from flowdata.datasets import has_bulk_reader, read_batch, read_samples
 from flowdata.seeding import Generators, held_generators, mix
+from recipes.harness.interrupts import outlive_interrupts
 from recipes.harness.text import file_error
 
 
@@ -26,7 +26,9 @@ class Batches:
     def __init__(self, dataset: Any, batch_size: int, **settings: Any) -> None:
         self._share = _Share(dataset, distributed.get_rank(), distributed.get_world_size())
         self._batch_size = batch_size
-        self.loader: DataLoader[Any] = DataLoader(self._share, batch_size, worker_init_fn=_outlive_sigterm, **settings)
+        self.loader: DataLoader[Any] = DataLoader(
+            self._share, batch_size, worker_init_fn=outlive_interrupts, **settings
+        )
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -80,8 +82,3 @@ class _Share(Subset[Any]):
     @cached_property
     def _generators(self) -> Generators:
         return Generators(held_generators({"dataset": self.dataset}))
-
-
-def _outlive_sigterm(worker: int) -> None:
-    """A job scheduler signals every process. The workers must last until the training process has saved."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)

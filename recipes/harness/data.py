@@ -1,10 +1,10 @@
 """The datasets that `--dataset` chooses from."""
 
 import argparse
-import sys
 from typing import Any
 
 from flowvision import datasets
+from recipes.harness.ranks import stop_if_any
 
 _FAMILIES: dict[str, dict[str, Any]] = {
     "mnist": {"fashion-mnist": datasets.FashionMNIST, "mnist": datasets.MNIST, "kmnist": datasets.KMNIST},
@@ -22,9 +22,11 @@ def add_dataset_option(parser: argparse.ArgumentParser, family: str) -> None:
 
 
 def load_datasets(name: str, transform: Any = None, remedy: str = "") -> tuple[Any, Any]:
-    """The training and the test split. If they cannot be had, exit with the reason, and then `remedy`."""
+    """The training and the test split. If any rank cannot have them, all exit with the reason, and then `remedy`."""
+    reason = None
     try:
         train, test = (_BY_NAME[name](train=split, transform=transform, download=True) for split in (True, False))
     except datasets.DatasetError as error:
-        sys.exit(f"{error}\n  - {remedy}" if remedy else str(error))
+        reason = f"{error}\n  - {remedy}" if remedy else str(error)
+    stop_if_any(reason)
     return train, test

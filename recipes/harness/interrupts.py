@@ -1,8 +1,10 @@
-"""Holds Ctrl-C and SIGTERM back until a step has ended, so that the state can be saved whole."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until a step has ended, so that the state can be saved whole."""
 
 import signal
 import threading
 from typing import Self
+
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Interrupts:
@@ -11,7 +13,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         may_handle = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if may_handle else ()
+        numbers = [number for number in _ENDINGS if may_handle and not _is_under_nohup(number)]
         self._before = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
@@ -23,3 +25,13 @@ class Interrupts:
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
+
+
+def _is_under_nohup(number: signal.Signals) -> bool:
+    return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+
+
+def outlive_interrupts(worker: int) -> None:
+    """A job scheduler or a closed terminal signals every process. Workers must last until the run is saved."""
+    for number in _ENDINGS:
+        signal.signal(number, signal.SIG_IGN)

@@ -177,8 +177,9 @@ class _Run:
                 due = save_due or now - self._reported >= REPORT_SECONDS or self.interrupts.received
                 if any(distributed.gather_objects(due)):
                     done, self._reported = min((number + 1) * size, total), now
-                    progress.show(done, self._training_score().loss, self.train.loader.stats().waited)
-                    self.heed_interrupts()
+                    loss = self._training_score().loss
+                    self.heed_interrupts()  # Before any output: after SIGHUP there may be no terminal.
+                    progress.show(done, loss, self.train.loader.stats().waited)
                     if distributed.broadcast_object(save_due):
                         self._save()
 

@@ -5,19 +5,21 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import flowcore as flow
 from flowcore import distributed
-from recipes.harness.ranks import is_first, say
+from recipes.harness.ranks import all_reasons, is_first, say, stop_if_any
 
 
 class _Parser(argparse.ArgumentParser):
-    """Only rank 0 explains the options. Any rank names an error, since it may be alone in having it."""
+    """Only rank 0 explains the options, and names the errors of all ranks."""
 
-    def print_usage(self, file: Any = None) -> None:
+    def error(self, message: str) -> NoReturn:
+        reasons = all_reasons(message)
         if is_first():
-            super().print_usage(file)
+            super().error(reasons)
+        self.exit(2)
 
     def print_help(self, file: Any = None) -> None:
         if is_first():
@@ -61,10 +63,14 @@ def start(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) ->
     except (ImportError, RuntimeError) as error:
         sys.exit(str(error))
     options = parser.parse_args(argv)
-    try:
-        options.device = options.device or device(flow.default_device().type)
-    except argparse.ArgumentTypeError as error:
-        parser.error(str(error))
+    stop_if_any()  # Meets a rank that is alone in `parser.error`.
+    if not options.device:  # Asking opens GPU 0, which takes memory there. So only the rank that will use it asks.
+        has_gpu = distributed.broadcast_object(is_first() and flow.cuda.is_available())
+        try:
+            options.device = device("cuda" if has_gpu else "cpu")
+        except argparse.ArgumentTypeError as error:
+            parser.error(str(error))
+        stop_if_any()
     if options.device.type == "cuda":
         flow.cuda.set_device(options.device)
     if options.amp is None:
@@ -87,15 +93,11 @@ def start(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) ->
 def device(name: str) -> flow.device:
     """An option's type: a device that works. Plain "cuda" is the GPU of this rank's number on its machine."""
     local_rank = distributed.get_local_rank()
-    if name == "cuda" and local_rank and 0 < (gpus := flow.cuda.device_count()) <= local_rank:
-        raise argparse.ArgumentTypeError(
-            f"each rank needs a GPU of its own, and this machine has {gpus}: "
-            "start fewer ranks, share one with --device cuda:0, or pass --device cpu"
-        )
     try:
         return flow.zeros(1, device=f"cuda:{local_rank}" if name == "cuda" else name).device
     except (ValueError, RuntimeError) as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+        sharing = "\nEach rank needs a GPU of its own: start fewer, share one with --device cuda:0, or use --device cpu"
+        raise argparse.ArgumentTypeError(f"{error}{sharing * (name == 'cuda' and local_rank > 0)}") from error
 
 
 def positive(kind: type[float]) -> Callable[[str], float]:

@@ -24,6 +24,17 @@ def stop(reason: str) -> NoReturn:
     sys.exit(reason if is_first() else 1)
 
 
+def all_reasons(mine: str | None) -> str:
+    """The ranks' reasons to stop, each different one once."""
+    return "\n".join(dict.fromkeys(filter(None, distributed.gather_objects(mine))))
+
+
+def stop_if_any(reason: str | None = None) -> None:
+    """All ranks call this. If any has a reason, they all end."""
+    if reasons := all_reasons(reason):
+        stop(reasons)
+
+
 def on_first_rank(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 and give all ranks its result. If it exits, they all do."""
     result, reason = None, None
@@ -32,7 +43,5 @@ def on_first_rank(action: Callable[[], T]) -> T:
             result = action()
         except SystemExit as error:
             reason = str(error.code)
-    result, reason = distributed.broadcast_object((result, reason))
-    if reason is not None:
-        stop(reason)
-    return result  # type: ignore[return-value]
+    stop_if_any(reason)
+    return distributed.broadcast_object(result)  # type: ignore[return-value]

@@ -1,12 +1,13 @@
 """The harness under mpiexec, with real ranks."""
 
 import random
+import re
 
 import numpy as np
 import pytest
 
 import flowcore as flow
-from flowcore import devices, distributed
+from flowcore import backends, devices, distributed
 from flowdata import DataLoader
 from flowvision import transforms
 from recipes import harness
@@ -72,12 +73,25 @@ def test_each_rank_of_a_machine_takes_its_own_gpu(gpu, monkeypatch):
     assert harness.start(harness.parser(), []).device is flow.device("cuda") is flow.device("cuda:1")
 
 
+@pytest.mark.skipif(REAL_GPU, reason="needs the emulator's two GPUs")
+@pytest.mark.parametrize("argv", [[], ["--device=cuda"]])
+def test_a_rank_opens_no_gpu_but_its_own(argv, gpu, monkeypatch):
+    opened, driver = set(), backends.cuda_driver
+    monkeypatch.setattr(backends, "cuda_driver", lambda index: opened.add(index) or driver(index))
+    monkeypatch.setattr(devices.current, "index", 0)
+    monkeypatch.setattr(distributed, "broadcast_object", lambda mine: True)
+    for name in "get_rank", "get_local_rank":
+        monkeypatch.setattr(distributed, name, lambda: 1)
+    harness.start(harness.parser(), argv)
+    assert (flow.default_device().index, opened) == (1, {1})
+
+
 def test_more_ranks_than_gpus_are_refused(gpu, monkeypatch, capsys):
     monkeypatch.setattr(distributed, "get_local_rank", flow.cuda.device_count)
     for argv in [], ["--device=cuda"]:
         with pytest.raises(SystemExit):
             harness.start(harness.parser(), argv)
-        assert f"a GPU of its own, and this machine has {flow.cuda.device_count()}" in capsys.readouterr().err
+        assert re.search(r"the last GPU here is cuda:.*\nEach rank needs a GPU of its own", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("option", ["--help", "--epohcs=1"])
@@ -87,3 +101,26 @@ def test_only_the_first_rank_explains_the_options(option, monkeypatch, capsys):
         with pytest.raises(SystemExit):
             tiny.main(option)
     assert "".join(capsys.readouterr()).count("usage:") == 1
+
+
+ALONE = """
+from flowcore import distributed
+from recipes import harness
+harness.start(harness.parser(), ["--epohcs=1"] * distributed.get_rank())
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ([*TINY, "--epohcs=1"], "unrecognized arguments"),
+        (["-c", ALONE], "unrecognized arguments"),
+        (["-m", "recipes.finetune", "recipes/harness", "--weights=none"], "recipes/harness"),
+    ],
+)
+def test_an_error_is_named_once_whichever_ranks_have_it(command, reason):
+    job = ranks.run(*command, ranks=2)
+    assert job.returncode
+    assert (sum(reason in line for line in job.stderr.splitlines()), job.stderr.count("Traceback")) == (1, 0), (
+        job.stderr
+    )

@@ -22,6 +22,14 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 EVERY_STEP = "--save-every=1e-9"
 
 
+@pytest.fixture
+def usual_hangup():
+    """The tests themselves may be under `nohup`."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def steps_saved(folder):
     return harness.load_checkpoint(folder / "last.safetensors")["place"]["steps"]
 
@@ -83,10 +91,25 @@ def test_a_signal_during_evaluation_saves_the_epoch(tmp_path, uninterrupted):
     tiny.assert_identical(tiny.main("--out", tmp_path, "--resume"), uninterrupted)
 
 
-def test_sigterm_to_the_workers_too_saves_first(tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_to_the_workers_too_saves_first(name, tmp_path, usual_hangup):
     command = [*ranks.python(), "-m", "tests.recipes.tiny", "--out", tmp_path, "--workers=1"]
-    job = subprocess.run(command, cwd=ranks.ROOT, env={**os.environ, "FAULT": "GROUP:6"}, start_new_session=True)
-    assert (job.returncode, steps_saved(tmp_path)) == (128 + signal.SIGTERM, 6)
+    env = {**os.environ, "FAULT": f"{name}:6", "WHOLE_GROUP": "1"}
+    job = subprocess.run(command, cwd=ranks.ROOT, env=env, start_new_session=True)
+    assert (job.returncode, steps_saved(tmp_path)) == (128 + signal.Signals[name], 6)
+
+
+def test_under_nohup_a_run_goes_on(monkeypatch, usual_hangup, uninterrupted):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    monkeypatch.setenv("FAULT", "SIGHUP:3")
+    tiny.assert_identical(tiny.main("--seed=0"), uninterrupted)
+
+
+def test_ctrl_c_while_a_recipe_imports_gives_no_traceback(tmp_path):
+    for fault, is_quiet in ("KeyboardInterrupt", True), ("ValueError", False):
+        (tmp_path / "numpy.py").write_text(f"raise {fault}")
+        job = ranks.run("-Bm", "recipes.lenet", "--sample", PYTHONPATH=str(tmp_path))
+        assert (job.returncode, job.stderr == "") == (-signal.SIGINT if is_quiet else 1, is_quiet)
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, uninterrupted):

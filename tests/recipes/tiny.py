@@ -32,7 +32,7 @@ def images(count, *augmentation):
 def fault(step):
     name, _, when = os.environ.get("FAULT", "").partition(":")
     if str(step) == when and distributed.get_rank() == distributed.get_world_size() - 1:
-        os.kill(0 if name == "GROUP" else os.getpid(), signal.SIGTERM if name == "GROUP" else signal.Signals[name])
+        os.kill(0 if os.environ.get("WHOLE_GROUP") else os.getpid(), signal.Signals[name])
 
 
 def main(*argv, after_step=fault, train=None, test=None):
