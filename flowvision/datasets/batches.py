@@ -11,11 +11,12 @@ import numpy as np
 
 from flowdata import draws, recycling
 from flowdata.collate import LARGE_BYTES, Collator
-from flowvision import transforms
 from flowvision.datasets.decode import Pixels
 from flowvision.datasets.threads import Threads
+from flowvision.transforms.each import apply_to_parts
 
-Load = Callable[[str], Pixels]
+Load = Callable[..., Pixels]
+"""Has the signature of `decode`."""
 
 _SMALL = 64 * 64 * 3  # Up to this many values, an image's pixels cost less than the Python around them.
 
@@ -32,7 +33,7 @@ class BatchMaker:
         stack = _stack_if_small(load, paths) if self._small else None
         if stack is None:
             self._small = False
-            return transforms.apply_to_each(transform, lambda row: load(paths[row]), len(paths), self._threads.map)
+            return apply_to_parts(transform, lambda row, part: load(paths[row], part), len(paths), self._threads.map)
         images = transform(stack)
         self._small = images[0].size <= _SMALL
         return images

@@ -120,13 +120,13 @@ class DecodedCache:
         return {**vars(self), "_view": None}
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Callable[[str], Pixels]]:
+    def opened(self) -> Iterator[Callable[..., Pixels]]:
         """Give a `decode` for one batch, which any thread may call. What it had to decode is stored."""
         view = self._latest()
         size = len(view.memory) if view else 0
         pending: dict[_Source, Pixels] = {}
 
-        def load(path: str) -> Pixels:
+        def load(path: str, rows_read: object = None) -> Pixels:
             source = _Source.of(path)  # Before reading: a file that changes meanwhile is then stale.
             if view and (pixels := view.get(source)) is not None:
                 return pixels

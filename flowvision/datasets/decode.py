@@ -6,20 +6,24 @@ the GIL.
 
 import contextlib
 import io
+import math
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flowvision.datasets.jpeg import MAGIC, Jpeg
+
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 Pixels = NDArray[np.uint8]
+RowsRead = Callable[[tuple[int, int]], int]
+"""Says how many rows, from the top, will be read of an image of this height and width."""
 
-_JPEG = b"\xff\xd8\xff"
 _FIRST_READ = 1 << 14  # All of a small image in one system call, and little of a huge file that is no JPEG.
-_APP1, _START_OF_SCAN = 0xE1, 0xDA  # APP1 segments hold EXIF and XMP.
 _ORIENTATION = 0x0112
 
 
@@ -30,13 +34,13 @@ def default_loader(path: str | os.PathLike[str]) -> "Picture":
     return Image.fromarray(decode(path))
 
 
-def decode(path: str | os.PathLike[str]) -> Pixels:
-    """Return the pixels of `default_loader(path)`, of shape (H, W, 3). The array may be read-only."""
+def decode(path: str | os.PathLike[str], rows_read: RowsRead | None = None) -> Pixels:
+    """Return the pixels of `default_loader(path)` as (H, W, 3), maybe read-only. Rows not read may be left unset."""
     import PIL.Image
 
     with open(path, "rb", buffering=0) as file:
         try:
-            return _decode(file)
+            return _decode(file, rows_read)
         except PIL.UnidentifiedImageError:
             found = "no known image format" if os.path.getsize(path) else "an empty file"
             raise PIL.UnidentifiedImageError(_complaint(path, f"expected an image, found {found}")) from None
@@ -62,41 +66,21 @@ def _pixel_limit() -> float:
     return np.inf if Image.MAX_IMAGE_PIXELS is None else 2 * Image.MAX_IMAGE_PIXELS
 
 
-def _decode(file: io.FileIO) -> Pixels:
+def _decode(file: io.FileIO, rows_read: RowsRead | None) -> Pixels:
     from PIL import Image
 
     data = file.read(_FIRST_READ)
-    if data.startswith(_JPEG):
-        if len(data) == _FIRST_READ:
-            data += file.readall()
-        if (pixels := _ordinary_jpeg(data)) is not None:
-            return _upright(pixels, _orientation(Image.open(io.BytesIO(data)))) if _has_metadata(data) else pixels
+    if data.startswith(MAGIC):
+        with contextlib.suppress(ValueError):  # Then it is Pillow's to read or refuse.
+            jpeg = Jpeg(data + file.readall() if len(data) == _FIRST_READ else data)
+            if math.prod(jpeg.size) <= _pixel_limit():
+                orientation = _orientation(Image.open(io.BytesIO(jpeg.data))) if jpeg.may_be_turned else None
+                rows = rows_read(jpeg.size) if rows_read and orientation in (None, 1) else jpeg.size[0]
+                return _upright(jpeg.decode(rows), orientation)
     file.seek(0)
     with io.BufferedReader(file) as buffered, Image.open(buffered) as image:
         image.load()  # First, as Pillow turns a TIFF itself while loading, and then drops the tag.
         return _upright(_rgb(image), _orientation(image))
-
-
-def _ordinary_jpeg(data: bytes) -> Pixels | None:
-    """Decode a sound colour or grey JPEG. Any other is Pillow's to read or refuse."""
-    import simplejpeg
-
-    with contextlib.suppress(ValueError, KeyError):  # KeyError: simplejpeg has no name for some subsamplings.
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        if colours in ("YCbCr", "Gray") and height * width <= _pixel_limit():
-            pixels: Pixels = simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
-            return pixels
-    return None
-
-
-def _has_metadata(jpeg: bytes) -> bool:
-    """Say whether a JPEG may state an orientation. Asking Pillow costs more than decoding a small image."""
-    at = 2
-    while jpeg[at] == 0xFF and jpeg[at + 1] not in (_APP1, _START_OF_SCAN, 0xFF):
-        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
-        if at + 4 > len(jpeg):
-            return True
-    return jpeg[at + 1] != _START_OF_SCAN
 
 
 def _orientation(image: "Picture") -> object:
@@ -107,6 +91,8 @@ def _orientation(image: "Picture") -> object:
 
 
 def _upright(pixels: Pixels, orientation: object) -> Pixels:
+    if orientation is None:
+        return pixels
     from PIL import Image
 
     turns: dict[object, Image.Transpose] = {

@@ -236,7 +236,7 @@ class ImageFolder(DatasetFolder):
         with self._decoder() as load:
             return Image.fromarray(load(path))
 
-    def _decoder(self) -> contextlib.AbstractContextManager[Callable[[str], Pixels]]:
+    def _decoder(self) -> contextlib.AbstractContextManager[Callable[..., Pixels]]:
         return self._cache.opened() if self._cache else contextlib.nullcontext(decode)
 
 

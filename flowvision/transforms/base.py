@@ -57,6 +57,10 @@ class Transform:
         """Turn (N, columns) numbers in [0, 1) into parameters for images of this height and width."""
         return None
 
+    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> int:
+        """How many rows, from the top, the results depend on. A decoder can stop there."""
+        return size[0]
+
     def apply(self, pixels: Pixels, drawn: Any) -> Pixels:
         """Return the transformed pixels, and leave these as they are."""
         raise NotImplementedError(f"{type(self).__name__} has no apply(pixels, drawn)")

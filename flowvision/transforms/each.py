@@ -6,6 +6,7 @@ on which Python would be most of the work, wait to go together with the others o
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,14 @@ from flowvision.transforms.containers import merged, run_in_turn
 from flowvision.transforms.pixels import ToTensor
 from flowvision.transforms.planes import Array, Rows, interleave, is_large, unbuffered
 
+Map = Callable[[Callable[[int], None], range], Iterable[None]]
+
 
 def apply_to_each(
     transform: Any,
     load: Callable[[int], NDArray[np.uint8]],
     count: int,
-    map: Callable[[Callable[[int], None], range], Iterable[None]] = map,
+    map: Map = map,
 ) -> Any:
     """Return `transform(load(row))` for each of `count` rows, stacked, or NotImplemented if they differ in shape.
 
@@ -31,11 +34,16 @@ def apply_to_each(
     """
     if not takes_batches(transform):
         raise TypeError(f"apply_to_each: expected a transform for which takes_batches is true, got {transform!r}")
+    return apply_to_parts(transform, lambda row, _: load(row), count, map)
+
+
+def apply_to_parts(transform: Transform, load: Callable[[int, Any], NDArray[np.uint8]], count: int, map: Map) -> Any:
+    """As `apply_to_each`, but `load` is also given a function from the image's size to how many rows will be read."""
     batch = _Batch(transform, count)
     small: dict[tuple[int, ...], dict[int, NDArray[np.uint8]]] = {}
 
     def fill(row: int) -> None:
-        image = np.asarray(load(row))
+        image = np.asarray(load(row, partial(batch.rows_read, row)))
         planes = image.transpose(2, 0, 1)[None]
         if is_large(planes):
             batch.fill(slice(row, row + 1), planes)
@@ -59,6 +67,10 @@ class _Batch:
         self._lock = threading.Lock()
         self.values: NDArray[Any] | None = None
         self.is_ragged = False
+
+    def rows_read(self, row: int, size: tuple[int, int]) -> int:
+        first = self._steps[0]
+        return first.rows_read(self._uniform[row : row + 1, : first.columns], size)
 
     def fill(self, rows: slice | Rows, planes: Array) -> None:
         """Transform the images of these rows. A final conversion to floats writes straight into the batch."""

@@ -232,3 +232,39 @@ def test_real_turned_and_deep_files():
     assert np.abs(turned.astype(int) - upright).mean() < 5
     with Image.open(SHARED / "basn0g16.png") as deep:
         np.testing.assert_allclose(decode(SHARED / "basn0g16.png")[..., 0], np.asarray(deep) / 257, atol=1)
+
+
+def outcome(path, rows, *rows_read):
+    try:
+        return decode(path, *rows_read)[:rows].tobytes()
+    except OSError:
+        return None
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from(["RGB", "L"]),
+    st.sampled_from([{}, {"progressive": True}, {"restart_marker_rows": 1}, {"exif": exif(1)}, {"exif": exif(3)}]),
+    st.integers(0, 2),
+    st.sampled_from(["sound", "sound", "cut", "changed"]),
+    st.floats(0.3, 0.99),
+)
+def test_the_top_of_a_jpeg_is_that_of_the_whole(tmp_path_factory, height, rows, mode, options, sampling, harm, where):
+    path = tmp_path_factory.getbasetemp() / "top.jpg"
+    Image.fromarray(pixels(height, height, 37)).convert(mode).save(path, subsampling=sampling, quality=95, **options)
+    data = bytearray(path.read_bytes())
+    at = int(where * len(data))
+    data[at:] = {"sound": data[at:], "cut": b"", "changed": bytes([data[at] ^ 0x5A]) + data[at + 1 :]}[harm]
+    path.write_bytes(data)
+    assert outcome(path, rows, lambda size: rows) == outcome(path, rows)
+
+
+def test_decoding_stops_below_the_rows_that_are_read(tmp_path, monkeypatch):
+    path = save(tmp_path / "a.jpg", pixels(0, 200, 30))
+    monkeypatch.setattr(np, "empty", np.zeros)
+    top = decode(path, lambda size: size[0] // 4)
+    assert_array_equal(top[:50], by_pillow(path)[:50])
+    assert top.shape == (200, 30, 3)
+    assert not top[60:].any()

@@ -106,7 +106,7 @@ def test_our_transforms_take_the_whole_batch_path(root):
 def test_every_core_decodes_and_no_thread_is_left(root, monkeypatch, more):
     together, names = threading.Barrier(3), set()
 
-    def meet(path):
+    def meet(path, rows_read=None):
         if (name := threading.current_thread().name) not in names:
             names.add(name)
             together.wait(20)
