@@ -75,7 +75,7 @@ def grayscale(pixels: Pixels, channels: int) -> Pixels:
 def adjust_brightness(planes: Array, factors: Rows) -> Array:
     floats = floats_of(planes)
     floats *= per_image(factors, floats)
-    return _clipped_like(floats, planes)
+    return _blended_like(floats, planes)
 
 
 @_adjustment(lambda pil, picture, factor: pil.ImageEnhance.Contrast(picture).enhance(factor))
@@ -149,16 +149,15 @@ def solarize(planes: Array, thresholds: Rows) -> Array:
     return planes ^ (planes >= per_image(np.ceil(thresholds).clip(0, 255), planes)) * flips
 
 
-@_adjustment(lambda pil, picture, _: pil.ImageOps.autocontrast(picture))
+@_adjustment(None)  # Before release 13.1, Pillow's own is one short for some values.
 def autocontrast(planes: Array, unused: Rows) -> Array:
-    xp = namespace(planes)
-    planes = xp.ascontiguousarray(planes)
-    values = planes.astype(np.float64 if planes.dtype == np.uint8 else planes.dtype)
+    planes = namespace(planes).ascontiguousarray(planes)
+    values, white = floats_of(planes), white_of(planes)
     least, most = (bound((2, 3), keepdims=True).astype(values.dtype) for bound in (planes.min, planes.max))
     flat = least == most
-    scale = xp.where(flat, 1, white_of(planes) / (most - least + flat))
-    values *= scale
-    values -= least * ~flat * scale
+    values -= least * ~flat
+    values *= white
+    values /= most - least + flat * values.dtype.type(white)
     return _clipped_like(values, planes)
 
 
@@ -200,7 +199,21 @@ def _blend(floats: Array, base: Array, factors: Rows, like: Array) -> Array:
     floats -= base
     floats *= per_image(factors, floats)
     floats += base
+    return _blended_like(floats, like)
+
+
+def _blended_like(floats: Array, like: Array) -> Array:
+    if like.dtype == np.uint8 and _pillow_rounds_blends():
+        floats += 0.5
     return _clipped_like(floats, like)
+
+
+@functools.cache
+def _pillow_rounds_blends() -> bool:
+    """Releases before 13.1 cut the fraction off, and an array must get the bytes that a PIL image does."""
+    from PIL import Image
+
+    return Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes() == b"\1"
 
 
 def _clipped_like(floats: Array, like: Array) -> Array:
