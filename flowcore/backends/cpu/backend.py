@@ -106,7 +106,7 @@ class _Shared:
     """A launch uses all the cores, so launches take turns, and one arena serves every plan."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # On Python 3.14, a Ctrl-C just as `with` takes a lock leaves it held.
         self.pool: threads.Pool | None = None
         self.arena = host_memory(0)
 

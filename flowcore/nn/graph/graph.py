@@ -31,7 +31,8 @@ RETRACE_WARNING = 8
 _BUILD, _COMPILE, _RUN = "build forward graph", "compile and init graph runtime", "run"
 _instances: dict[str, Iterator[int]] = defaultdict(itertools.count)
 # Calls of one graph take turns. Its lock is kept here, where a copy does not meet it and a forked child drops it.
-_locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
+# It is re-entrant because on Python 3.14, a Ctrl-C just as `with` takes a lock leaves it held.
+_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.clear)
 
@@ -135,7 +136,7 @@ class Graph:
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         stage = _BUILD
         try:
-            with _locks.setdefault(self, threading.Lock()):
+            with _locks.setdefault(self, threading.RLock()):
                 if self.config.data_parallel and not self._ranks_agree:
                     parallel.adopt_first_ranks_state(self._modules().values(), self._trained())
                     self._ranks_agree = True
