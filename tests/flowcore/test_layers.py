@@ -85,7 +85,10 @@ def test_every_layer_is_exported():
         topic = importlib.import_module(f"flowcore.nn.layers.{file.name}")
         own = {k: v for k, v in vars(topic).items() if k[0] != "_" and getattr(v, "__module__", "") == topic.__name__}
         for name, value in own.items() if file.name != "arguments" else ():
-            assert name in (nn if isinstance(value, type) else F).__all__
+            home, other = (nn, F) if isinstance(value, type) else (F, nn)
+            assert getattr(home, name) is value
+            assert name in home.__all__
+            assert not hasattr(other, name)
 
 
 def test_batch_norm_keeps_its_precision_far_from_zero():

@@ -13,6 +13,12 @@ from flowcore.tensors.fusion import fused
 from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
+__all__ = [
+    "ELU", "GELU", "Hardsigmoid", "Hardswish", "LeakyReLU", "LogSoftmax", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax",
+    "Softplus", "Tanh", "elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_softmax",
+    "logsigmoid", "relu", "relu6", "sigmoid", "silu", "softmax", "softplus", "tanh",
+]  # fmt: skip
+
 Formula = Callable[..., Tensor]
 
 

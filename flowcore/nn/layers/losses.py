@@ -12,6 +12,12 @@ from flowcore.tensors.fusion import fused
 from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
+__all__ = [
+    "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "KLDivLoss", "L1Loss", "MSELoss", "NLLLoss", "SmoothL1Loss",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "kl_div", "l1_loss", "mse_loss",
+    "nll_loss", "one_hot", "smooth_l1_loss",
+]  # fmt: skip
+
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """In a graph `num_classes` must be given."""

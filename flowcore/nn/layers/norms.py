@@ -14,6 +14,10 @@ from flowcore.tensors.reductions import Dims, widened
 from flowcore.tensors.shapes import sizes
 from flowcore.tensors.tensor import Tensor
 
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "batch_norm", "group_norm", "layer_norm", "normalize",
+]  # fmt: skip
+
 
 def batch_norm(
     input: Tensor,

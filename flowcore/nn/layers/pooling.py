@@ -16,6 +16,11 @@ from flowcore.tensors.ranking import first_max
 from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
+__all__ = [
+    "AdaptiveAvgPool2d", "AdaptiveMaxPool2d", "AvgPool2d", "MaxPool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d",
+    "avg_pool2d", "max_pool2d",
+]  # fmt: skip
+
 OutputSize: TypeAlias = int | Sequence[int | None] | None
 
 

@@ -14,6 +14,8 @@ from flowcore.tensors.creation import zeros
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.tensor import Tensor
 
+__all__ = ["Conv2d", "Linear", "conv2d", "linear"]
+
 
 @fused
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,6 +10,8 @@ from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.tensor import Tensor
 
+__all__ = ["Flatten", "Identity", "ReflectionPad2d", "Unflatten", "ZeroPad2d", "pad"]
+
 PADDING_MODES = ("reflect", "replicate", "circular")
 
 

@@ -8,6 +8,8 @@ from flowcore.tensors.random import next_key, uniform_from
 from flowcore.tensors.reductions import widened
 from flowcore.tensors.tensor import Tensor
 
+__all__ = ["Dropout", "Dropout2d", "dropout", "dropout2d"]
+
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     input = as_tensor(input)
