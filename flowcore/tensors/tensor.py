@@ -7,7 +7,6 @@ from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
 from flowcore import dtypes
@@ -16,9 +15,9 @@ from flowcore.dtypes import DType, Number, Shape
 from flowcore.ops import pointwise, sources
 from flowcore.ops.record import Op
 from flowcore.runtime import dispatch, trace
-from flowcore.runtime.array import DLPACK_CPU, DLPACK_CUDA, Array, GpuArray, HostArray, Storage, is_dense
+from flowcore.runtime.array import Array, HostArray, Storage, is_dense
 from flowcore.runtime.dispatch import Value
-from flowcore.tensors import autograd
+from flowcore.tensors import autograd, reading
 from flowcore.tensors.autograd import Pullback, Step
 from flowcore.tensors.methods import Methods
 from flowcore.tensors.shapes import sizes
@@ -72,6 +71,14 @@ class Tensor(Methods):
 
     def element_size(self) -> int:
         return self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no len() and cannot be iterated: use .item()")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
 
     # Applying ops
 
@@ -309,87 +316,16 @@ class Tensor(Methods):
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
         return self.new_full(sizes(size), 0, **options)
 
-    # Reading values
+    # Leaving the engine
 
-    def numpy(self) -> NDArray[Any]:
-        """The values: shared with a tensor on the CPU, and a copy of them from a GPU."""
-        return self._concrete(".numpy()")
-
-    def item(self) -> Any:
-        return self._single(".item()")
-
-    def tolist(self) -> Any:
-        return self._concrete(".tolist()").tolist()
-
-    def _concrete(self, action: str) -> NDArray[Any]:
-        value = self._read()
-        if isinstance(value, trace.Lazy):
-            raise AssertionError(
-                f"{action} is not allowed in nn.Graph.build, where tensors have no values yet. "
-                "Return the tensor from build and read it outside"
-            )
-        return value.numpy()
-
-    def _single(self, action: str) -> Any:
-        values = self._concrete(action)
-        if values.size != 1:
-            raise RuntimeError(f"{action} needs a tensor with one element, got shape {self.shape}")
-        return values.item()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._concrete("np.asarray"), dtype, copy=copy)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        if isinstance(value := self._read(), GpuArray) and options.get("dl_device") != (DLPACK_CPU, 0):
-            return value.export(lambda array: array.__dlpack__(**options))
-        return self._concrete("DLPack export").__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return (DLPACK_CPU, 0) if self.device.index is None else (DLPACK_CUDA, self.device.index)
-
-    @property
-    def __cuda_array_interface__(self) -> Any:
-        if not isinstance(self._value, GpuArray):
-            raise AttributeError("only a tensor in a GPU's memory has a __cuda_array_interface__")
-        return self._value.export(lambda array: array.__cuda_array_interface__)
-
-    def __bool__(self) -> bool:
-        return bool(self._single("`if tensor:`"))
-
-    def __int__(self) -> int:
-        return int(self._single("int()"))
-
-    def __float__(self) -> float:
-        return float(self._single("float()"))
-
-    def __index__(self) -> int:
-        if self.is_floating_point() or self.numel() != 1:
-            raise TypeError(f"only a tensor of one integer is an index, and this is {self.dtype} {self.shape}")
-        return int(self)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a 0-d tensor has no len() and cannot be iterated: use .item()")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec or not (self.shape or trace.state.trace) else repr(self)
-
-    def __repr__(self) -> str:
-        if isinstance(self._value, trace.Lazy):
-            return f"tensor(..., size={self.shape}, dtype={self.dtype}, is_lazy='True')"
-        values = self._value.numpy().astype(dtypes.widened(self.dtype), copy=False)
-        parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
-        parts += [f"device='{self.device}'"] * (self.device is not CPU)
-        parts += [f"dtype={self.dtype}"] * (self.dtype not in dtypes.OF_NUMBER.values())
-        parts += [f"grad_fn={self.grad_fn}" if self.grad_fn else "requires_grad=True"] * self._requires_grad
-        return f"tensor({', '.join(parts)})"
+    numpy, item, tolist = reading.numpy, reading.item, reading.tolist
+    __array__, __dlpack__, __dlpack_device__ = reading.as_array, reading.dlpack, reading.dlpack_device
+    __cuda_array_interface__ = property(reading.cuda_array_interface)
+    __bool__, __int__, __float__, __index__ = reading.as_bool, reading.as_int, reading.as_float, reading.as_index
+    __format__, __repr__ = reading.formatted, reading.described
 
     def __getstate__(self) -> tuple[NDArray[Any], Device, bool]:
-        return self._concrete("pickling"), self.device, self._requires_grad
+        return reading.concrete(self, "pickling"), self.device, self._requires_grad
 
     def __setstate__(self, saved: tuple[NDArray[Any], Device, bool]) -> None:
         values, device, self._requires_grad = saved
