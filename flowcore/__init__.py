@@ -48,6 +48,8 @@ from flowcore.tensors.random import (
 )
 from flowcore.tensors.tensor import Tensor
 
+__version__ = "0.1.0"
+
 half, float, double, int, long = float16, float32, float64, int32, int64
 FloatTensor, DoubleTensor, LongTensor, BoolTensor = map(TensorType, (float32, float64, int64, bool))
 # For `memory_format=`, which has no effect: the compiler chooses layouts.

@@ -13,6 +13,7 @@ from flowcore.devices import Device
 from flowcore.runtime import trace
 from flowcore.tensors.autograd import clear_gradients, no_grad
 from flowcore.tensors.creation import as_tensor
+from flowcore.tensors.hooks import Hook
 from flowcore.tensors.tensor import Tensor
 
 T = TypeVar("T")
@@ -41,30 +42,7 @@ class IncompatibleKeys(NamedTuple):
         return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
 
 
-class Hook:
-    """A function that a module calls around `forward`, until `remove()` or the end of a `with` block."""
-
-    def __init__(
-        self, module: Module, place: str, function: Callable[..., Any], with_kwargs: bool, prepend: bool
-    ) -> None:
-        if not callable(function):
-            raise TypeError(f"a hook must be a function, got {function!r}")
-        self._owner, self._place, self.function, self.with_kwargs = module, place, function, with_kwargs
-        others = getattr(module, place)
-        setattr(module, place, (self, *others) if prepend else (*others, self))
-
-    def remove(self) -> None:
-        setattr(self._owner, self._place, tuple(hook for hook in getattr(self._owner, self._place) if hook is not self))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
-
-
 class Module:
-    # Tuples, so that a hook can remove itself, and a graph has nothing to watch in a module that has none.
     _pre_hooks: tuple[Hook, ...] = ()
     _post_hooks: tuple[Hook, ...] = ()
     _optional_state: tuple[str, ...] = ()

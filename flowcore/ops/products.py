@@ -130,8 +130,14 @@ conv2d: Op = _contraction(
     lambda g, y, x, w, conv: g.apply(conv2d_input_grad, w, conv=conv),
     lambda g, y, x, w, conv: x.apply(conv2d_weight_grad, g, conv=conv),
 )
+# It is also the transposed convolution.
 conv2d_input_grad: Op = _contraction(
-    "conv2d_input_grad", lambda g, w, conv: conv.images, _input_grad_numpy, _input_grad_access
+    "conv2d_input_grad",
+    lambda g, w, conv: conv.images,
+    _input_grad_numpy,
+    _input_grad_access,
+    lambda g, y, x, w, conv: g.apply(conv2d, w, conv=conv),
+    lambda g, y, x, w, conv: g.apply(conv2d_weight_grad, x, conv=conv),
 )
 conv2d_weight_grad: Op = _contraction(
     "conv2d_weight_grad", lambda x, g, conv: conv.weights, _weight_grad_numpy, _weight_grad_access

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from flowcore import dtypes
 from flowcore.dtypes import DType
 from flowcore.ops import pointwise, products
@@ -33,8 +35,11 @@ def _common_dtype(operands: Sequence[Any], floating: bool) -> DType:
 
 
 def _given(anchor: Tensor, operands: Sequence[Any]) -> list[Any]:
-    """Numbers stay as they are. Arrays go to the device of `anchor`."""
-    return [x if _is_number(x) else anchor._operand(x) for x in operands]
+    """NumPy's scalars count as numbers, so a float64 one widens nothing. Arrays go to the device of `anchor`."""
+    return [
+        x if type(x) in dtypes.OF_NUMBER else x.item() if isinstance(x, np.generic) else anchor._operand(x)
+        for x in operands
+    ]
 
 
 def promoted(anchor: Tensor, *operands: Any) -> list[Tensor]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 from flowcore.ordering import reachable
 from flowcore.runtime import trace
 from flowcore.runtime.dispatch import Value
+from flowcore.tensors.hooks import Hook, hooked
 
 if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
@@ -87,6 +88,8 @@ class set_grad_enabled:
 class Step:
     """How one tensor was computed: its `grad_fn`."""
 
+    _hooks: tuple[Hook, ...] = ()
+
     def __init__(self, name: str, pullback: Pullback, result: Tensor, operands: Sequence[Tensor]) -> None:
         self.name, self.pullback, self.trace = name, pullback, trace.state.trace
         self.sources = [(operand.grad_fn or operand) if operand.requires_grad else None for operand in operands]
@@ -107,7 +110,11 @@ def gradients(
     order = reachable([start], lambda s: [x for x in s.sources if x is not None] if isinstance(s, Step) else ())
     with no_grad():
         for step in reversed(order):
-            if not isinstance(step, Step) or step not in pending:
+            if step not in pending:
+                continue
+            for hook in step._hooks:
+                pending[step] = hooked(hook, pending[step])
+            if not isinstance(step, Step):
                 continue
             result, *operands = [root._wrap(value) for value in _recall(step, retain_graph)]
             wanted = tuple(source is not None for source in step.sources)

@@ -77,7 +77,8 @@ def full(
     device: Where = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    shape, fill_value = checked_shape([size]), fill_value.item() if isinstance(fill_value, Tensor) else fill_value
+    shape = checked_shape([size])
+    fill_value = fill_value.item() if isinstance(fill_value, Tensor | np.generic) else fill_value
     dtype = dtypes.checked(dtypes.OF_NUMBER.get(type(fill_value), type(fill_value)) if dtype is None else dtype)
     filled = Tensor._source(sources.full, Device(device or CPU), shape=shape, value=fill_value, dtype=dtype)
     return filled.requires_grad_(requires_grad)
@@ -99,7 +100,7 @@ class TensorType:
 
     def __call__(self, *given: Any) -> Tensor:
         """A copy of some data, or zeros if `given` are sizes."""
-        if all(isinstance(size, int) for size in given):
+        if all(isinstance(size, int | np.integer) for size in given):
             return zeros(given or 0, dtype=self.dtype)
         (data,) = given
         if type(data) is tuple and data and all(isinstance(size, int) for size in data):

@@ -17,7 +17,7 @@ from flowcore.ops.record import Op
 from flowcore.runtime import dispatch, trace
 from flowcore.runtime.array import Array, HostArray, Storage, is_dense
 from flowcore.runtime.dispatch import Value
-from flowcore.tensors import autograd, reading
+from flowcore.tensors import autograd, hooks, reading
 from flowcore.tensors.autograd import Pullback, Step
 from flowcore.tensors.methods import Methods
 from flowcore.tensors.shapes import sizes
@@ -31,6 +31,7 @@ class Tensor(Methods):
     grad_fn: Step | None = None
     _requires_grad = False
     _grad: Tensor | None = None
+    _hooks: tuple[hooks.Hook, ...] = ()
     _viewed_at: int | None = None
     """For a view, its storage's count of recorded writes when it was taken."""
 
@@ -234,6 +235,8 @@ class Tensor(Methods):
                 else:
                     leaf.grad = found.to(leaf.device).clone()
                 taken.add(found._value.storage)
+
+    register_hook = hooks.register_hook
 
     def _is_spare(self, taken: Container[Storage]) -> bool:
         """Whether this gradient is a plain new array, which a leaf can keep without a copy."""

@@ -15,7 +15,20 @@ def assigned(m, F, x, v, i):
     return y
 
 
+def hooked(m, F, x):
+    y = x * x
+    if y.requires_grad:
+        y.register_hook(lambda g: g.clamp(min=0))
+        y.register_hook(lambda g: g * 3)
+    return y + y.sin(), x.exp()
+
+
 CASES = {
+    "hooks": Case(hooked, [(3, 7)], False),
+    "numpy_scalars": Case(
+        lambda m, F, x, i: (x.sum() * np.float64(2), i / np.float64(4), m.full((2,), np.float64(1), device=x.device)),
+        [(5,), INTEGERS],
+    ),
     "arithmetic": Case(lambda m, F, a, b: (a + b) * (a - 2) / (b * b + 1) - (3 - a) + 1 / (2 + a**2), [(3, 7), (3, 7)]),
     "broadcast": Case(lambda m, F, a, b, c: a * b + c, [(5, 1, 9), (3, 1), ()]),
     "exp_log_sqrt": Case(lambda m, F, x: (x.exp() + 1).log().sqrt(), [(19,)]),

@@ -58,6 +58,31 @@ LAYER_CASES = {
     "conv_one_image": conv((3, 6, 6), (2, 3, 6, 6)),
     "conv_large_batch": conv((67, 2, 24, 24), (3, 2, 3, 3)),
     "conv_same": conv((2, 3, 6, 7), (4, 3, 3, 4), padding="same", dilation=(1, 2)),
+    "conv_transposed": Case(
+        lambda m, F, x, w, b: (
+            F.conv_transpose2d(x, w, b, 2, 1),
+            F.conv_transpose2d(x, w, None, (3, 1), 2, (2, 0), 2, 2),
+        ),
+        [(3, 6, 5, 4), (6, 5, 4, 3), (5,)],
+    ),
+    "conv_transposed_wide": Case(
+        lambda m, F, x, w: F.conv_transpose2d(x, w, padding=1), [(2, 32, 8, 8), (32, 32, 3, 3)]
+    ),
+    "embedding": Case(
+        lambda m, F, i, w: (F.embedding(i, w), F.embedding(i[0], w)), [labels([4, 0, 4], [1, 4, 2]), (5, 19)]
+    ),
+    "embedding_padded": Case(lambda m, F, i, w: F.embedding(i, w, -1), [labels(4, 0, 4, 1), (5, 3)], False),
+    "nearest": Case(
+        lambda m, F, x: (F.interpolate(x, scale_factor=(2, 3)), F.interpolate(x, (11, 4)), F.interpolate(x, None, 1.7)),
+        [(2, 3, 5, 6)],
+    ),
+    "bilinear": Case(
+        lambda m, F, x: [
+            F.interpolate(x, *size, mode="bilinear", align_corners=aligned)
+            for size, aligned in [([None, 2], False), ([(3, 13)], False), ([(9, 1)], True), ([None, 0.7], None)]
+        ],
+        [(2, 3, 5, 6)],
+    ),
     "pool": pool((9, 3, 7, 8), 2),
     "pool_overlapping": pool((2, 3, 9, 10), 3, stride=2, padding=1),
     "pool_dilated": pool((2, 9, 9), (2, 3), stride=(3, 1), dilation=2),

@@ -23,6 +23,8 @@ MODULES = [
     (lambda m: m.nn.Linear(6, 2, bias=False), IMAGES),
     (lambda m: m.nn.Conv2d(4, 2, 3, 2, 1, 2, 2, False), IMAGES),
     (lambda m: m.nn.Conv2d(4, 2, (2, 3), padding="same", padding_mode="reflect"), IMAGES),
+    (lambda m: m.nn.ConvTranspose2d(4, 6, (3, 2), 2, 1, (1, 0), 2), IMAGES),
+    (lambda m: m.nn.Sequential(m.nn.Upsample(scale_factor=2), m.nn.Upsample(9, None, "bilinear", True)), IMAGES),
     (lambda m: m.nn.MaxPool2d(3, 2, ceil_mode=True), IMAGES),
     (lambda m: m.nn.AvgPool2d(3, 2, 1, True, False), IMAGES),
     (lambda m: m.nn.AdaptiveAvgPool2d((None, 3)), IMAGES),
@@ -296,4 +298,30 @@ def test_orthogonal_and_dirac_weights_keep_their_input(device):
 )
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
+        mistake()
+
+
+def test_an_embedding_keeps_its_padding_at_zero_and_refuses_a_bad_row():
+    table = nn.Embedding(4, 3, padding_idx=1)
+    step = Train(table)
+    step(np.array([1, 2, 1]), np.array([0, 1, 2]))
+    assert table.weight.any(1).tolist() == [True, False, True, True]
+    with pytest.raises(IndexError, match="index -1 is out of range"):
+        table(flow.tensor([0, -1]))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: F.interpolate(IMAGES), "either size or scale_factor"),
+        (lambda: F.interpolate(IMAGES[0], 3), r"shape \(N, C, H, W\)"),
+        (lambda: F.interpolate(IMAGES, 3, mode="bicubic"), "mode must be 'bilinear'"),
+        (lambda: F.interpolate(IMAGES, scale_factor=0.01), "leave a pixel"),
+        (lambda: nn.ConvTranspose2d(3, 2, 3)(IMAGES), r"got \(3, 4, 7, 6\) and \(3, 2, 3, 3\)"),
+        (lambda: nn.ConvTranspose2d(4, 2, 3, output_padding=1)(IMAGES), "below the stride"),
+        (lambda: nn.Embedding(4, 3, 4), "not one of the 4 rows"),
+    ],
+)
+def test_resizing_and_embedding_name_the_mistake(mistake, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
         mistake()

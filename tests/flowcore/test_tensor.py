@@ -229,3 +229,7 @@ M, IMAGES = flow.ones(2, 3), flow.ones(1, 3, 4, 4)
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_the_old_constructors_take_numpy_integers_as_sizes():
+    assert flow.Tensor(np.int64(2), 3).shape == (2, 3)

@@ -1,6 +1,8 @@
 """Scripts in the manner of PyTorch's tutorials, cut short, with flowcore under torch's names."""
 
 import copy
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +119,22 @@ def test_linear_regression_by_hand():
                     param -= 0.1 * param.grad
                     param.grad.zero_()
     assert [*w.flatten().tolist(), b.item()] == pytest.approx([2, -3.4, 4.2], abs=0.01)
+
+
+def test_the_version_is_the_distributions():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert torch.__version__ == project["version"]
+
+
+def test_a_conditional_generator_learns_to_fool_its_critic(chosen):
+    grow = nn.ConvTranspose2d(8, 4, 4, 1, 0, bias=False), nn.BatchNorm2d(4), nn.ReLU(True), nn.Upsample(scale_factor=2)
+    codes, generator = nn.Embedding(3, 8).to(chosen), nn.Sequential(*grow, nn.ConvTranspose2d(4, 1, 4, 2, 1)).to(chosen)
+    critic = nn.Sequential(nn.Conv2d(1, 1, 16), nn.Sigmoid()).to(chosen)
+    optimizer, losses = optim.Adam([*codes.parameters(), *generator.parameters()], 0.01, (0.5, 0.999)), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        fake = generator(codes(torch.arange(3, device=chosen))[..., None, None])
+        losses.append(nn.BCELoss()(critic(fake).view(-1), torch.full((3,), 1.0, device=chosen)))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1].item() < losses[0].item() / 2

@@ -69,3 +69,20 @@ def test_pooling_agrees_for_every_small_geometry():
     for name, options in calls:
         found = interpret(lambda x: [getattr(ours, name)(x, *options)], [images])  # noqa: B023
         assert_close(found, [getattr(theirs, name)(torch.tensor(images), *options)])
+
+
+def test_interpolation_agrees_for_every_small_size():
+    modes = [{}, {"mode": "bilinear"}, {"mode": "bilinear", "align_corners": True}]
+    # Where a factor such as 1.1 or 2.1 rounds down to one or two times the size, PyTorch's own kernels disagree.
+    factors = [n / 10 for n in range(2, 50) if n not in (11, 21)]
+    targets = [{"size": (n, 50 - n)} for n in range(1, 50)] + [{"scale_factor": factor} for factor in factors]
+    for mode, target in itertools.product(modes, targets):
+        found = interpret(lambda x: [flow.nn.functional.interpolate(x, **mode, **target)], [IMAGES])  # noqa: B023
+        assert_close(found, [torch.nn.functional.interpolate(torch.tensor(IMAGES), **mode, **target)])
+
+
+def test_embeddings_print_and_save_alike():
+    ours, theirs = (m.nn.Embedding(5, 3, -2) for m in (flow, torch))
+    ours.load_state_dict(theirs.state_dict())
+    assert repr(ours) == repr(theirs)
+    assert_close([ours(flow.tensor([[3, 1]]))], arrays([theirs(torch.tensor([[3, 1]]))]))

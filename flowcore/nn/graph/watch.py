@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from flowcore.nn.module import Module, Parameter
+from flowcore.tensors.hooks import LeafHook
 from flowcore.tensors.tensor import Tensor
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
@@ -42,6 +43,7 @@ class Watch:
             self._seen: dict[int, object] = {}
             self._instance_types: set[type] = set()
             self._explore(root)
+        self._probes.append((getattr, LeafHook, "tensor_hooks_edited"))
         self._saved, self._drawn = self._values(), pickle.dumps(self._generators)
 
     def holds(self) -> bool:
@@ -75,6 +77,7 @@ class Watch:
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, Tensor):
             self._probes.append((getattr, value, "_requires_grad"))
+            yield from (hook.function for hook in value._hooks)
         elif isinstance(value, tuple | frozenset):
             yield from value
         elif isinstance(value, list | set | dict | deque):

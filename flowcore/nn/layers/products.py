@@ -1,4 +1,4 @@
-"""Layers that multiply by a weight: the linear layer and the convolution."""
+"""Layers that multiply by a weight: the linear layer and the convolutions."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from flowcore.tensors.creation import zeros
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.tensor import Tensor
 
-__all__ = ["Conv2d", "Linear", "conv2d", "linear"]
+__all__ = ["Conv2d", "ConvTranspose2d", "Linear", "conv2d", "conv_transpose2d", "linear"]
 
 
 @fused
@@ -56,10 +56,43 @@ def conv2d(
     conv = products.Conv(images.shape, weight.shape, steps, (top, left), gaps, groups)
     if min(conv.output[2:]) < 1:
         raise RuntimeError(f"conv2d: a {weight.shape[2:]} kernel does not fit in images of size {input.shape[-2:]}")
-    output = images.apply(products.conv2d, weight, conv=conv)
-    if bias is not None:
-        output = output + bias.to(output.dtype).reshape(weight.shape[0], 1, 1)
+    output = _plus_bias(images.apply(products.conv2d, weight, conv=conv), bias)
     return output if input.ndim == 4 else output.squeeze(0)
+
+
+@fused
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Tensor:
+    """What `conv2d` with these settings gives its input as a gradient."""
+    if (input.ndim, weight.ndim) != (4, 4) or input.shape[1] != len(weight) or groups < 1 or len(weight) % groups:
+        raise RuntimeError(
+            f"conv_transpose2d: expected images (N, C, H, W) and a weight (C, O, H, W) with C a multiple of {groups}, "
+            f"got {input.shape} and {weight.shape}"
+        )
+    input, weight = same_floats("conv_transpose2d", input, weight)
+    steps, margins, gaps = pair("stride", stride), pair("padding", padding, 0), pair("dilation", dilation)
+    extras = pair("output_padding", output_padding, 0)
+    spans = [(input.shape[2 + d] - 1) * steps[d] + (weight.shape[2 + d] - 1) * gaps[d] + 1 for d in (0, 1)]
+    shape = (len(input), weight.shape[1] * groups, *[spans[d] - 2 * margins[d] + extras[d] for d in (0, 1)])
+    conv = products.Conv(shape, weight.shape, steps, margins, gaps, groups)
+    if min(shape[2:]) < 1 or conv.output != input.shape:
+        raise RuntimeError(
+            f"conv_transpose2d: padding {margins} must leave a pixel of {tuple(spans)}, and output_padding {extras} "
+            f"must be below the stride {steps}"
+        )
+    return _plus_bias(input.apply(products.conv2d_input_grad, weight, conv=conv), bias)
+
+
+def _plus_bias(images: Tensor, bias: Tensor | None) -> Tensor:
+    return images if bias is None else images + bias.to(images.dtype).reshape(images.shape[1], 1, 1)
 
 
 def _margins(padding: Pair | str, kernel_size: Shape, stride: Shape, dilation: Shape) -> Shape:
@@ -76,10 +109,10 @@ def _margins(padding: Pair | str, kernel_size: Shape, stride: Shape, dilation: S
 class _Weighted(Module):
     """A weight and perhaps a bias, both uniform in +-1/sqrt(fan_in)."""
 
-    def __init__(self, shape: Shape, bias: bool, **placement: Any) -> None:
+    def __init__(self, shape: Shape, outputs: int, bias: bool, **placement: Any) -> None:
         super().__init__()
         self.weight = Parameter(zeros(shape, **placement))
-        self.bias = Parameter(zeros(shape[0], **placement)) if bias else None
+        self.bias = Parameter(zeros(outputs, **placement)) if bias else None
 
     def reset_parameters(self) -> None:
         bound = max(1, math.prod(self.weight.shape[1:])) ** -0.5
@@ -92,7 +125,7 @@ class Linear(_Weighted):
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
-        super().__init__((out_features, in_features), bias, device=device, dtype=dtype)
+        super().__init__((out_features, in_features), out_features, bias, device=device, dtype=dtype)
         self.in_features, self.out_features = in_features, out_features
         self.reset_parameters()
 
@@ -103,7 +136,40 @@ class Linear(_Weighted):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class Conv2d(_Weighted):
+class _Convolution(_Weighted):
+    padding: Shape | str
+
+    def __init__(
+        self,
+        channels: Shape,
+        kernel_size: Pair,
+        stride: Pair,
+        dilation: Pair,
+        groups: int,
+        bias: bool,
+        **placement: Any,
+    ) -> None:
+        """`channels` are the input's and the output's."""
+        if groups < 1 or channels[0] % groups or channels[1] % groups:
+            name = type(self).__name__
+            raise ValueError(f"{name}: {channels[0]} and {channels[1]} channels do not divide into {groups} groups")
+        rows, columns = channels if isinstance(self, ConvTranspose2d) else channels[::-1]
+        size = pair("kernel_size", kernel_size)
+        super().__init__((rows, columns // groups, *size), channels[1], bias, **placement)
+        (self.in_channels, self.out_channels), self.kernel_size, self.groups = channels, size, groups
+        self.stride, self.dilation = pair("stride", stride), pair("dilation", dilation)
+        self.output_padding: Shape = (0, 0)
+        self.padding_mode = "zeros"
+
+    def extra_repr(self) -> str:
+        usual: dict[str, Any] = {"padding": (0, 0), "dilation": (1, 1), "output_padding": (0, 0)}
+        usual |= {"groups": 1, "bias": True, "padding_mode": "zeros"}
+        own = {**vars(self), "bias": self.bias is not None}
+        rest = "".join(f", {name}={own[name]}" for name in usual if own[name] != usual[name])
+        return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}{rest}"
+
+
+class Conv2d(_Convolution):
     def __init__(
         self,
         in_channels: int,
@@ -118,16 +184,14 @@ class Conv2d(_Weighted):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(f"Conv2d: {in_channels} and {out_channels} channels do not divide into {groups} groups")
         if padding_mode not in (modes := ("zeros", *PADDING_MODES)):
             raise ValueError(f"Conv2d: padding_mode must be one of {modes}, got {padding_mode!r}")
-        size = pair("kernel_size", kernel_size)
-        super().__init__((out_channels, in_channels // groups, *size), bias, device=device, dtype=dtype)
-        self.in_channels, self.out_channels, self.kernel_size, self.groups = in_channels, out_channels, size, groups
-        self.stride, self.dilation, self.padding_mode = pair("stride", stride), pair("dilation", dilation), padding_mode
+        super().__init__(
+            (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, device=device, dtype=dtype
+        )
+        self.padding_mode = padding_mode
         self.padding = padding if isinstance(padding, str) else pair("padding", padding, 0)
-        _margins(padding, size, self.stride, self.dilation)  # Refuses a bad name before the first call.
+        _margins(padding, self.kernel_size, self.stride, self.dilation)  # Refuses a bad name before the first call.
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -137,8 +201,31 @@ class Conv2d(_Weighted):
             input, padding = pad(self.weight._operand(input), margins, self.padding_mode), (0, 0)
         return conv2d(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
-    def extra_repr(self) -> str:
-        usual = {"padding": (0, 0), "dilation": (1, 1), "groups": 1, "bias": True, "padding_mode": "zeros"}
-        own = {**vars(self), "bias": self.bias is not None}
-        rest = "".join(f", {name}={own[name]}" for name in usual if own[name] != usual[name])
-        return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}{rest}"
+
+class ConvTranspose2d(_Convolution):
+    padding: Shape
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        output_padding: Pair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Pair = 1,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(
+            (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, device=device, dtype=dtype
+        )
+        self.padding, self.output_padding = pair("padding", padding, 0), pair("output_padding", output_padding, 0)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return conv_transpose2d(input, self.weight, self.bias, *geometry)
