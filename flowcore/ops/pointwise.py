@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowcore.dtypes import Shape, bool_, int32
+from flowcore.dtypes import DType, Shape, bool_, int32
 from flowcore.ops.record import Access, Family, Op
 from flowcore.symbolic.index import Index, Position
 from flowcore.symbolic.scalar import Scalar, select
@@ -94,10 +94,16 @@ def _quotient(a: Scalar, b: Scalar) -> Scalar:
     return select(b.eq(0), 0, select(negates, a.call("neg"), a / select(b.eq(0) | negates, 1, b)))
 
 
+def _converted(x: Scalar, dtype: DType) -> Scalar:
+    """A float that a narrow integer cannot hold wraps around. LLVM and C would assume that there is none."""
+    narrows = x.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4
+    return (x.cast(int32) if narrows else x).cast(dtype)
+
+
 copy = _pointwise("copy", partial(np.array, order="C"), lambda x: x, _unchanged)
 # A copy that the compiler keeps, so that what it was computed from can be freed early.
 stored = _pointwise("stored", np.array, lambda x: x, _unchanged)
-cast = _pointwise("cast", lambda x, dtype: x.astype(dtype), Scalar.cast, _unchanged, dtype=lambda _, dtype: dtype)
+cast = _pointwise("cast", lambda x, dtype: x.astype(dtype), _converted, _unchanged, dtype=lambda _, dtype: dtype)
 neg = _method("neg", np.negative, lambda x: x.call("neg"), lambda g, y, x: -g)
 relu = _method(
     "relu",

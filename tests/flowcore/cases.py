@@ -45,6 +45,11 @@ CASES = {
         [INTEGERS.astype("u1"), INTEGERS.astype("i1")],
     ),
     "casts": Case(lambda m, F, x: ((x * 5).long(), (x.double() * x).to(x.dtype), (x > 0).int()), [(13,)]),
+    "casts_that_wrap": Case(
+        lambda m, F, x: (x.byte().float(), x.byte() > 100, x.to(m.int8).float()),
+        [np.tile([-3.5, 300, 255.9, 256, -200], 8)],
+        False,
+    ),
     "sources": Case(lambda m, F, x: x * m.arange(2, 13, device=x.device) + m.ones(3, 1, device=x.device), [(11,)]),
     "reshape_permute": Case(lambda m, F, x: x.permute(2, 0, 1).reshape(6, 10).T.flatten()[None] * 2, [(3, 4, 5)]),
     "slices": Case(lambda m, F, x: x[1:, ::2, -1] * x[:-1, 1::2, None, 0].squeeze(2), [(4, 6, 3)]),
