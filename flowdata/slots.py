@@ -12,6 +12,7 @@ import math
 import mmap
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -23,6 +24,7 @@ import numpy as np
 from flowdata.collate import LARGE_BYTES
 
 MAX_SLOTS = 128  # Per worker. A user who keeps every batch must not run the process out of mappings.
+_MFD_CLOEXEC = 1
 
 
 class NewSlot(NamedTuple):
@@ -68,7 +70,7 @@ class Lender:
 
     def __init__(self, line: Connection) -> None:
         self.line = line
-        self.socket = _socket_of(line) if hasattr(os, "memfd_create") else None
+        self.socket = _socket_of(line) if sys.platform == "linux" and hasattr(_libc(), "memfd_create") else None
         self.slots: list[Mapping] = []
         self.free: list[int] = []
         self.filled: dict[int, int] = {}  # By address, the slots that the batch in hand was collated into.
@@ -107,7 +109,10 @@ class Lender:
             return None
         step = 1 << (nbytes.bit_length() - 4)  # Up to an eighth spare, for batches that vary in size.
         size = -(-nbytes // step) * step
-        with open(os.memfd_create("flowdata"), "rb", buffering=0) as file:
+        # conda's builds of Python have no `os.memfd_create`.
+        if (descriptor := _libc().memfd_create(b"flowdata", _MFD_CLOEXEC)) < 0:
+            return None
+        with open(descriptor, "rb", buffering=0) as file:
             try:
                 os.posix_fallocate(file.fileno(), 0, size)  # A shortage shows here, not later as SIGBUS.
                 mapping = Mapping(file.fileno(), size)

@@ -42,6 +42,12 @@ def test_slots_are_reused_even_as_batches_grow(no_leftovers):
     assert 1 <= max(counts) <= 16
 
 
+def test_slots_do_not_need_a_python_that_was_built_with_memfd(no_leftovers, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    before = mapped_slots()
+    assert all(mapped_slots() > before for _ in DataLoader(filled(4), 2, num_workers=1))
+
+
 def test_a_default_socket_timeout_does_no_harm():
     socket.setdefaulttimeout(0.001)
     try:
