@@ -3,6 +3,7 @@
 Bytes collect in a hidden file that any mirror, and any later run, can continue. Only its checksum ends the job.
 """
 
+import errno
 import gzip
 import hashlib
 import itertools
@@ -138,6 +139,11 @@ class Downloader:
         return False
 
     def _explained(self, error: BaseException) -> DatasetError:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return DatasetError(
+                f"cannot download {self.dataset} to {self.folder.absolute()}: {error}. "
+                "Make room and run again, which resumes, or set FLOW_DATA to a root on another disk"
+            )
         return DatasetError(
             f"cannot download {self.dataset}: {error}\nWays out:\n"
             f"  - set FLOW_MIRROR to a server that has $FLOW_MIRROR/{self.dataset}/<file>\n"

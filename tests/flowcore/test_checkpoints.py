@@ -121,7 +121,7 @@ def test_a_full_disk_keeps_the_old_file(path, monkeypatch):
 
     flow.save("old", path)
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=f"No space.*{path.name}"):
         flow.save("new", path)
     assert (flow.load(path), list(path.parent.iterdir())) == ("old", [path])
 

@@ -261,7 +261,7 @@ def test_a_full_disk_is_named_and_the_next_run_finishes(mirror, tmp_path, monkey
     root = tmp_path / "my données [1]"
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", full)
-        with pytest.raises(DatasetError, match="No space left"):
+        with pytest.raises(DatasetError, match=r"données.*No space left.*Make room"):
             CIFAR10(root, download=True)
     assert files_in(root) == [f".{ARCHIVE}.partial"]
     check_download(mirror, root, "good")
