@@ -1,14 +1,17 @@
 """A finished trace, compiled and loaded: arrays in, new arrays out."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 from flowcore import backends
 from flowcore.backends.cuda import alarm, switches
 from flowcore.compiler.plan import Plan, compile_plan
+from flowcore.devices import CPU, Device
+from flowcore.dtypes import int64
 from flowcore.ops.record import Family
 from flowcore.runtime import generator
-from flowcore.runtime.array import Array, HostArray, empty
+from flowcore.runtime.array import Array, GpuArray, HostArray, empty
 from flowcore.runtime.trace import Lazy, Trace
 
 
@@ -22,7 +25,11 @@ class Executable:
             self._reports = alarm.Reports(backends.cuda_driver(index), checks, trace.tag)
         self._program = program = trace.finish(results, sticky=self._reports is not None)
         self._written = [slot for slot, node in enumerate(trace.arguments) if node in program.writes]
-        self._visitors = [s for s, lazy in enumerate(trace.arguments.values()) if lazy.device is not self.device]
+        self._visitors = [
+            slot
+            for slot, (node, lazy) in enumerate(trace.arguments.items())
+            if lazy.device is not self.device and node is not trace.key
+        ]
         if set(self._written) & set(self._visitors):
             raise RuntimeError(f"a graph on {self.device} cannot write to a CPU tensor: move it with .to()")
         for slot in self._visitors:
@@ -50,13 +57,15 @@ class Executable:
         """The CPU needs this only for a program that it has never seen, or to show it."""
         return compile_plan(self._program, backends.cpu_backend())
 
-    def run(self, arguments: Sequence[Array]) -> list[Array]:
-        """The arguments must have the specs that were traced: kernels trust them. The random key is added here."""
+    def run(self, arguments: Sequence[Array], key: Array | None = None) -> list[Array]:
+        """The arguments must have the specs that were traced: kernels trust them. The random `key` is added here."""
         if self._switches and self._switches != switches.snapshot():
             self._compile()
         launch = self._launch
         if (slot := self._key_slot) is not None:
-            arguments = [*arguments[:slot], HostArray(generator.default.keys(self._draws)), *arguments[slot:]]
+            if key is None and self.device is not CPU:
+                return _counter_of(self.device).lend(self._draws, partial(self.run, arguments))
+            arguments = [*arguments[:slot], key or HostArray(generator.default.keys(self._draws)), *arguments[slot:]]
         written = [arguments[slot] for slot in self._written]
         if written:
             _check_writes(written, arguments)
@@ -75,6 +84,28 @@ class Executable:
                 if culprit := report.numpy().item():
                     raise IndexError(message.format(culprit))
         return list(map(Array.to, outputs, self._result_devices))
+
+
+class _Counter:
+    """The generator's next key in a GPU's memory, where each plan that draws advances it."""
+
+    def __init__(self, device: Device) -> None:
+        self._key, self._lock = GpuArray.empty((), int64, device), threading.Lock()
+        self._held: int | None = None
+        """What the key will be once the queued work has run, if that is known."""
+
+    def lend(self, draws: int, run: Callable[[Array], list[Array]]) -> list[Array]:
+        """The host's generator decides. Its key is uploaded only if something else has drawn, or has seeded it."""
+        with self._lock:
+            key, held, self._held = generator.default.keys(draws), self._held, None
+            if int(key) != held:
+                self._key.upload(key)
+            results = run(self._key)
+            self._held = generator.wrapped(int(key) + generator.key_offset(draws))
+        return results
+
+
+_counter_of = backends.once(_Counter)
 
 
 def check_writeable(*values: Array | Lazy) -> None:

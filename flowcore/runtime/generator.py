@@ -39,14 +39,15 @@ class Generator:
         """Make `count` draws, and return the first one's key. That of the n-th after it is `key_offset(n)` more."""
         first, self._draws = self._draws, self._draws + count
         start = int.from_bytes(hashlib.blake2s(self._seed.to_bytes(8), digest_size=8).digest())
-        return np.array(_wrapped(start + key_offset(first)), int64)
+        return np.array(wrapped(start + key_offset(first)), int64)
 
 
 def key_offset(draws: int) -> int:
-    return _wrapped(draws * _KEY_STEP)
+    return wrapped(draws * _KEY_STEP)
 
 
-def _wrapped(number: int) -> int:
+def wrapped(number: int) -> int:
+    """As int64 arithmetic leaves it."""
     return (number + 2**63) % 2**64 - 2**63
 
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from flowcore.devices import CPU, Device
 from flowcore.dtypes import DType, bool_, int64
 from flowcore.ir import Node, Program, make_node
-from flowcore.ops import pointwise
+from flowcore.ops import pointwise, sources
 from flowcore.runtime.array import Array, Spec, Storage
+from flowcore.runtime.generator import key_offset
 
 _STREAM_LENGTH = 2**40
 
@@ -55,7 +56,7 @@ class Trace:
         self.loss_scale: Any = None
         """`backward()` multiplies its cotangent by this, and divides the gradients again."""
         self.key: Node | None = None
-        """The argument that holds the generator's next key. It is made for the first of `draws`."""
+        """The argument that holds the generator's next key. It is made for the first of `draws`. A GPU advances it."""
         self.draws = 0
         self.stream = 0
         """Traces that differ in this draw different numbers from one generator. Each rank has its own."""
@@ -111,6 +112,9 @@ class Trace:
         if failures := [flag] * sticky + [make_node(pointwise.cast, culprit, dtype=bool_) for culprit in culprits]:
             failed = reduce(partial(make_node, pointwise.bitwise_or), failures)
             writes = {old: make_node(pointwise.where, failed, old, new) for old, new in writes.items()}
+        if self.key and self.device is not CPU:  # Like the host's generator, it moves on even if a check fails.
+            step = make_node(sources.full, shape=(), value=key_offset(self.draws), dtype=int64)
+            writes[self.key] = make_node(pointwise.add, self.key, step)
         if not sticky:
             return Program(self.name, tuple(self.arguments), (*outputs, *culprits), writes)
         for place, culprit in zip(places, culprits, strict=True):

@@ -1,5 +1,6 @@
 """`flow.cuda`, its uploader, and `python -m flowcore`."""
 
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,28 @@ def test_a_thread_chooses_its_gpu(gpu):
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(choose).result() == (1, flow.device("cuda:1"), flow.device("cuda:1"))
     assert (flow.cuda.current_device(), flow.cuda.device_count(), flow.cuda.get_device_name()) == (0, 2, "Emulated GPU")
+
+
+@emulated
+def test_the_random_counter_stays_on_the_gpu_and_follows_the_host(gpu, monkeypatch):
+    def draws(device):
+        one, two = (Function(lambda n=n: sum(flow.rand(5, device=device) for _ in range(n))) for n in (1, 2))
+        labelled, bad = (
+            Function(lambda y: flow.rand(2, device=device)[y]),
+            flow.tensor([7], device=device),
+        )
+        for disturb in (lambda: flow.manual_seed(3), lambda: flow.rand(2), lambda: flow.manual_seed(3), lambda: 0):
+            disturb()
+            yield from (graph() for graph in (one, two) * 3)
+        with pytest.raises(IndexError):
+            labelled(bad).tolist()
+        yield one()
+
+    found, uploads, upload = draws("cuda"), [], Driver.upload
+    monkeypatch.setattr(Driver, "upload", lambda *given: (uploads.append(given), upload(*given)))
+    results = list(itertools.islice(found, 24))
+    assert sum(array.shape == () for _, _, array in uploads) == 3
+    assert_close([*results, *found], list(draws("cpu")), 0)
 
 
 def test_memory_figures_follow_tensors(gpu):
