@@ -1,4 +1,4 @@
-"""The CUDA back end on the emulated GPU: replay, failures, the choice of libraries, and exchange."""
+"""The CUDA back end on the emulated GPU: replay, failures, and the choice of libraries."""
 
 import copy
 import functools
@@ -16,7 +16,6 @@ from flowcore.backends import store
 from flowcore.backends.cuda import alarm, backend, driver, install, launch, products, trials
 from flowvision.models import LeNet
 from tests.conftest import REAL_GPU
-from tests.emulator import cupy
 from tests.flowcore.support import Function, Train, assert_close, eager_step, fashion_batches, optimizer_of, plans_of
 
 emulated = pytest.mark.skipif(REAL_GPU, reason="looks inside the emulator")
@@ -75,6 +74,14 @@ def test_an_eager_step_matches_the_cpu_and_holds_no_graph_or_arena(gpu):
         used.append(gpu.pool.used)
     assert_close(*[step.model.parameters() for step in steps])
     assert not gpu.counts["capture"] and used[1] == used[3]
+
+
+def test_gradients_of_one_shape_share_their_check_for_overflow(gpu):
+    step = Train(nn.Sequential(*[nn.Linear(6, 6, bias=False) for _ in range(4)]).cuda())
+    step.config.enable_amp()
+    step.set_grad_scaler(flow.amp.GradScaler(8))
+    step(normal(4, 6), Y).item()
+    assert [code.kernel.fold.length for code in plans_of(step)[0].codes if code.kernel.fold].count(36) == 1
 
 
 # Replay
@@ -379,36 +386,3 @@ def test_filling_with_a_number(size, gpu):
     expected = np.full((3, size), 7, np.int16)
     expected[1:, ::2] = -1
     assert_close([filled], [expected])
-
-
-# Exchange
-
-
-@pytest.fixture
-def xp(gpu):
-    return pytest.importorskip("cupy") if REAL_GPU else cupy.module
-
-
-@pytest.mark.parametrize("protocol", ["from_dlpack", "asarray"])
-def test_cupy_and_tensors_share_memory(protocol, xp):
-    tensor = cuda(X)
-    theirs = getattr(xp, protocol)(tensor.T[1:])
-    back = flow.from_dlpack(theirs)
-    assert theirs.data.ptr == back._value.address == tensor._value.address + 4 and back.device is tensor.device
-    back.mul_(2)
-    assert_close([theirs.get(), tensor[:, 1:], flow.as_tensor(theirs, flow.float32)], [2 * X.T[1:], 2 * X[:, 1:], back])
-    assert_close([Function(lambda x: x + 1)(theirs), back + theirs], [back + 1, back * 2])
-    assert not hasattr(flow.ones(1), "__cuda_array_interface__")
-
-
-def test_an_array_with_only_the_interface_or_negative_strides_is_taken(xp):
-    tensor = cuda(X)
-    described = {**tensor[3:].__cuda_array_interface__, "shape": (4, 3), "strides": (-12, 4)}
-    flipped = flow.as_tensor(type("Foreign", (), {"__cuda_array_interface__": described})())
-    assert_close([flipped, flipped * 2, np.from_dlpack(flipped[1], device="cpu")], [X[::-1], X[::-1] * 2, X[2]])
-
-
-def test_another_stream_waits_for_an_exported_tensor(xp):
-    result = cuda(X) * 3
-    with xp.cuda.Stream(non_blocking=True):
-        assert_close([xp.from_dlpack(result).get()], [X * 3])

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from flowcore import distributed, dtypes
-from flowcore.dtypes import DType
+from flowcore.dtypes import DType, Shape
 from flowcore.nn.graph.amp import GradScaler
 from flowcore.nn.utils import clip_grad_norm_
 from flowcore.ops import pointwise
@@ -91,9 +91,9 @@ def clipping(optimizer: Optimizer) -> list[tuple[Any, Any]]:
 
 def update(trace: Trace, optimizers: Sequence[Optimizer], scaler: GradScaler | None) -> None:
     if scaler is not None:
-        gradients = [p.grad for optimizer in optimizers for p in optimizer._parameters() if p.grad is not None]
-        # Only an infinity or a NaN times 0 is not 0.
-        finite = reduce(Tensor.add, [(gradient.float() * 0).sum() for gradient in gradients]) == 0
+        finite = _all_finite(
+            [p.grad for optimizer in optimizers for p in optimizer._parameters() if p.grad is not None]
+        )
         scaler.forward(finite)
         trace.only_if(finite._read())
     for optimizer in optimizers:
@@ -101,6 +101,15 @@ def update(trace: Trace, optimizers: Sequence[Optimizer], scaler: GradScaler | N
             if limit is not None:
                 clip_grad_norm_(group["params"], limit, kind)
         optimizer._update_all()
+
+
+def _all_finite(gradients: Sequence[Tensor]) -> Tensor:
+    """Only an infinity or a NaN times 0 is not 0. Gradients of one shape are added first, and so share a kernel."""
+    zeros: dict[Shape, list[Tensor]] = {}
+    for gradient in gradients:
+        zeros.setdefault(gradient.shape, []).append(gradient.float() * 0)
+    finite: Tensor = reduce(Tensor.add, [reduce(Tensor.add, alike).sum() for alike in zeros.values()]) == 0
+    return finite
 
 
 def start_scaling(trace: Trace, scaler: GradScaler, trained: Tensor) -> None:
