@@ -107,11 +107,21 @@ class Writer:
     def __init__(self, kernel: Kernel, layouts: Layouts, threads: int) -> None:
         self.kernel, self.layouts = kernel, layouts
         reach = [threads, kernel.size, *[len(layouts[buffer].extent) for buffer in kernel.buffers]]
+        reach += map(_magnitude, self._indices())
         self.integer = "int" if max(*reach, kernel.fold.length if kernel.fold else 0) < 2**29 else "long long"
         self.held: dict[Element, str] = {}
         """Variables that stand in for elements, which the template moves to and from memory."""
         self._lines: list[str] = []
         self._depth = 1
+
+    def _indices(self) -> Iterator[Index]:
+        """All that the kernel computes. After a chain of views, their terms can be far larger than any buffer."""
+        kernel = self.kernel
+        for element in kernel.elements:
+            yield from (self.offset(element), *element.at)
+        for detail in (*[x.detail for x in (*kernel.step, *kernel.body)], *(kernel.fold.guards if kernel.fold else ())):
+            if isinstance(detail, Guard | Index):
+                yield detail.value if isinstance(detail, Guard) else detail
 
     def source(self) -> str:
         written = {element.buffer for element, _ in self.kernel.stores}
@@ -201,6 +211,14 @@ class Writer:
                 unsigned = "unsigned long long" if scalar.dtype.itemsize == 8 else "unsigned"
                 return _WRAPPING[name].format(*arguments, u=unsigned)
         return _INSTRUCTIONS[scalar.instruction][0].format(*arguments, f="f" * (scalar.dtype.itemsize == 4))
+
+
+def _magnitude(index: Index) -> int:
+    """A bound on every partial sum in the index."""
+    return max(
+        abs(part.constant) + sum(abs(factor) * Index({atom: 1}).high for atom, factor in part.terms.items())
+        for part in (index, *[division.of for division in index.divisions])
+    )
 
 
 def c_type(dtype: DType) -> str:

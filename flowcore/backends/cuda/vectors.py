@@ -33,7 +33,7 @@ def emit(kernel: Kernel, layouts: Layouts, team: int = 1, along: bool = False, p
     item, _ = kernel.axes
     items = BLOCK // team
     groups = -(-item.size // items)
-    writer = _Writer(kernel, layouts, groups * parts * BLOCK)
+    writer = LaneWriter(kernel, layouts, groups * parts * BLOCK)
     slot, member = (f"thread / {team}", f"thread % {team}") if along else (f"thread % {items}", f"thread / {items}")
     writer.declare(thread="threadIdx.x", block="blockIdx.x")
     if parts > 1:
@@ -52,17 +52,19 @@ def emit(kernel: Kernel, layouts: Layouts, team: int = 1, along: bool = False, p
     return Code(kernel, source, groups * parts, Needs(source, frozenset(writer.aligned)))
 
 
-class _Writer(Writer):
+class LaneWriter(Writer):
+    """The kernel's last axes are (item, lane). What is next to each other along the lane moves as one vector."""
+
     def __init__(self, kernel: Kernel, layouts: Layouts, threads: int) -> None:
         super().__init__(kernel, layouts, threads)
-        self.item, self.lane = kernel.axes
+        *_, self.item, self.lane = kernel.axes
         self.aligned: set[Buffer] = set()
         self.index = "lane" if self.lane.size > 1 else "0"
         self.total = f"total.at[{self.index}]"
 
     def fold(self, fold: Fold, team: int, parts: int) -> None:
         self.line(f"{self._pack(fold.start)} total;")
-        with self._lanes():
+        with self.lanes():
             self.line(f"{self.total} = {literal(fold.start.detail, fold.start.dtype)};")
         own = [guard for guard in fold.guards if self.lane in guard.value.axes]
         common = [guard for guard in fold.guards if guard not in own]
@@ -72,8 +74,8 @@ class _Writer(Writer):
                 # Unrolling keeps several loads in flight.
                 loops.enter_context(self.loop(axis, first, team * parts, 4 * (axis is fold.axes[-1] and axis.size > 8)))
             with self.only_if(common):
-                self._load(self.kernel.step, common)
-                with self._lanes(), self.only_if(own):
+                self.load(self.kernel.step, common)
+                with self.lanes(), self.only_if(own):
                     self.line(f"{self.total} = {self.evaluate(self.kernel.step, self.total, fold.guards)[fold.step]};")
 
     def merge(self, fold: Fold, widest: int, narrowest: int) -> None:
@@ -82,21 +84,21 @@ class _Writer(Writer):
         with self.block(f"for (int gap = {widest}; gap >= {narrowest}; gap /= 2)"):
             self.line(f"const {self._pack(fold.start)} others = partner(total, gap);")
             merged = fold.merge(total(fold.start.dtype), other := Scalar("given", fold.start.dtype))
-            with self._lanes():
+            with self.lanes():
                 names = self.evaluate(walk([merged]), self.total, given={other: f"others.at[{self.index}]"})
                 self.line(f"{self.total} = {names[merged]};")
 
     def store(self) -> None:
-        self._load(self.kernel.body, ())
+        self.load(self.kernel.body, ())
         packed = [(element, value) for element, value in self.kernel.stores if self._moves_whole(element)]
         for number, (_, value) in enumerate(packed):
             self.line(f"{self._pack(value)} out{number};")
-        with self._lanes():
+        with self.lanes():
             self.finish(self.total, {element: f"out{number}.at[lane]" for number, (element, _) in enumerate(packed)})
         for number, (element, value) in enumerate(packed):
             self.line(f"*({self._pack(value)}*)&{self._first(element)} = out{number};")
 
-    def _load(self, scalars: Sequence[Scalar], checked: Sequence[Guard]) -> None:
+    def load(self, scalars: Sequence[Scalar], checked: Sequence[Guard]) -> None:
         self.held = {}
         for scalar in scalars:
             if scalar.instruction == "load" and scalar.detail not in self.held and self._moves_whole(scalar.detail):
@@ -119,6 +121,6 @@ class _Writer(Writer):
         return f"Pack<{c_type(scalar.dtype)}, {self.lane.size}>"
 
     @contextmanager
-    def _lanes(self) -> Iterator[None]:
+    def lanes(self) -> Iterator[None]:
         with self.loop(self.lane, unroll=self.lane.size) if self.lane.size > 1 else ExitStack():
             yield
