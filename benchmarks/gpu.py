@@ -1,7 +1,7 @@
-"""What only a real GPU can show, in parts that each end with one table: `make gpu PART=...`.
+"""What only a real GPU can show, in parts that each end with one table within eight minutes: `make gpu PART=...`.
 
-checks  the self-test of `python -m flowcore`, transforms on the GPU, and compute-sanitizer if that is on the path
-suite   the tests that use a GPU
+checks  the self-test, probes of the libraries, compute-sanitizer if it is on the path, and cold compile times
+suite   the tests that take a GPU, and the engine's other tests with their plans run on it
 small   the MLP and LeNet beside PyTorch: a step, and an epoch
 resnet  ResNet-50's step at batches of 1 to 16
 cifar   the fast CIFAR-10 recipe: its step, and its accuracy if `FLOW_DATA` holds the dataset
@@ -10,72 +10,112 @@ cifar   the fast CIFAR-10 recipe: its step, and its accuracy if `FLOW_DATA` hold
 import os
 import re
 import shutil
-import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import gpu_jobs, networks
-from benchmarks.measure import Contender, race
+from benchmarks.gpu_budget import SECONDS, Row, Stopped, run, timed
+from benchmarks.measure import Contender
 from benchmarks.networks import Workload
-
-Row = tuple[str, str, str]
-"""What was run, what came of it, and a verdict, which is in capitals if it is bad."""
 
 SANITIZED = (
     "from flowcore.__main__ import both_passes, flow, training; gpu = flow.device('cuda'); training(gpu)[0].item(); "
     "both_passes(lambda x: x.softmax(1), [(300, 1000)], 'float16', gpu)[0].cpu()"
 )
+# Each probe's row, module, function and seconds.
+PROBES = [
+    ("a dataset augmented on the GPU", "gpu_jobs", "check_transforms", 40),
+    ("cuBLASLt with a bias, under capture", "gpu_probes", "cublaslt_with_bias", 30),
+    ("registered shared memory", "gpu_probes", "registered_shared_memory", 20),
+    ("deterministic and true float32 convolutions", "gpu_probes", "exact_convolutions", 40),
+    ("cuDNN's plans for ResNet-50", "gpu_probes", "convolution_plans", 90),
+]
+RELAYED = [
+    "flowvision/test_models",
+    *[f"recipes/test_{name}" for name in ("recipes", "harness")],
+    *[f"flowcore/test_{name}" for name in ("ops", "compiler", "graph_training", "graph", "layers", "optim")],
+    *[f"flowcore/test_{name}" for name in ("modules", "tensor", "indexing", "random", "checkpoints", "eager_loop")],
+]
+"""The tests that hold on any device, the longest first."""
 
 
-def run(name: str, command: list[str], seconds: int, wanted: str = r".+", **environment: str) -> Row:
-    """Run a program. The row has the last match of `wanted` in what it printed."""
-    start = time.perf_counter()
-    try:
-        done = subprocess.run(command, env=os.environ | environment, timeout=seconds, text=True, stdout=subprocess.PIPE)
-    except subprocess.TimeoutExpired:
-        return name, f"stopped after {seconds} s", "FAILED"
-    print(done.stdout, flush=True)
-    last = ["", *re.findall(wanted, done.stdout)][-1]
-    return name, f"{last} ({time.perf_counter() - start:.0f} s)".strip(), "FAILED" if done.returncode else "ok"
-
-
-def compare(name: str, ours: Contender, peers: Mapping[str, tuple[Contender, float]], steps: int = 1) -> Iterator[Row]:
+def compare(
+    name: str, ours: Contender, peers: Mapping[str, tuple[Contender | Stopped, float]], steps: int = 1
+) -> Iterator[Row]:
     """Each peer comes with the ratio to reach. A job is so many `steps`."""
-    try:
-        results = race({"flowcore": ours, **{peer: contender for peer, (contender, _) in peers.items()}})
-    except (EOFError, ConnectionError):
-        yield name, "a contender's process ended: its error is above", "FAILED"
+    if isinstance(own := timed(ours, 90), Stopped):
+        yield f"{name}, flowcore", *own
         return
-    own = results["flowcore"].seconds
-    for peer, (_, target) in peers.items():
-        theirs = results[peer].seconds
-        times = f"{own / steps * 1e3:.3f} ms against {theirs / steps * 1e3:.3f} ms: {theirs / own:.2f}x"
-        yield f"{name}, {peer}", times, f"{'met' if theirs >= own * target else 'MISSED'} {target:g}x"
+    for peer, (contender, target) in peers.items():
+        theirs = contender if isinstance(contender, Stopped) else timed(contender, 60)
+        times = f"{own.median / steps * 1e3:.3f} ms against"
+        if isinstance(theirs, Stopped):
+            yield f"{name}, {peer}", f"{times} nothing: {theirs.why}", theirs.verdict
+            continue
+        ratio = theirs.median / own.median
+        verdict = f"{'met' if ratio >= target else 'MISSED'} {target:g}x"
+        yield f"{name}, {peer}", f"{times} {theirs.median / steps * 1e3:.3f} ms: {ratio:.2f}x", verdict
+
+
+@contextmanager
+def empty_caches() -> Iterator[dict[str, str]]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        names = "FLOW_CACHE", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+        yield {name: str(Path(folder, name)) for name in names}
 
 
 def checks() -> Iterator[Row]:
-    yield run("python -m flowcore", [sys.executable, "-m", "flowcore"], 200, r"(?m)^cuda:0: .*")
-    augment = [sys.executable, "-c", "from benchmarks.gpu_jobs import check_transforms; check_transforms('cuda')"]
-    yield run("a dataset augmented on the GPU", augment, 60)
+    yield run("python -m flowcore", [sys.executable, "-m", "flowcore"], 120, r"(?m)^cuda:0: .*")
+    with empty_caches() as caches:
+        for name, module, function, seconds in PROBES:
+            program = f"from benchmarks.{module} import {function}; {function}()"
+            yield run(name, [sys.executable, "-c", program], seconds, **caches)
     for tool in ("memcheck", "racecheck"):
         if sanitizer := shutil.which("compute-sanitizer"):
-            command = [sanitizer, "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", SANITIZED]
-            yield run(tool, command, 100)
+            yield run(tool, [sanitizer, "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", SANITIZED], 60)
         else:
             yield tool, "compute-sanitizer is not on the path", "not run"
+    torch = partial(gpu_jobs.torch_steps, gpu_jobs.RESNET50[16], half=True)
+    contenders = {
+        "flowcore": partial(gpu_jobs.graph_steps, gpu_jobs.RESNET50[16], half=True),
+        "torch eager": torch,
+        "torch under a CUDA graph": partial(torch, captured=True),
+        "torch.compile": partial(torch, compiled=True),
+    }
+    for who, contender in contenders.items():
+        with empty_caches() as caches:
+            name, timing = f"ResNet-50 at batch 16, {who}", timed(contender, 200, **caches)
+        if isinstance(timing, Stopped):
+            yield name, *timing
+        else:
+            yield (
+                name,
+                f"{timing.first:.0f} s to start cold, {timing.median / gpu_jobs.STEPS * 1e3:.3f} ms a step",
+                "ok",
+            )
 
 
 def suite() -> Iterator[Row]:
+    """Compiling takes most of the time, so the files run side by side."""
     # The other files may need packages that are not installed.
-    signature = re.compile(r"def test\w+\([^)]*\b(gpu|device)\b")
+    signature = re.compile(r"def test\w+\([^)]*\b(gpu|device|xp)\b")
     paths = [str(path) for path in Path("tests").glob("[fr]*/test_*.py") if signature.search(path.read_text())]
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.gpu"]
-    yield run("the suite", [*pytest, *sorted(paths)], 250, FLOW_TEST_GPU="1")
-    yield run("kernels and models", [*pytest, "tests/emulator/prove_kernels.py"], 220, FLOW_TEST_GPU="1")
+    proof = "tests/emulator/prove_kernels.py"
+    jobs = {f"kernels: {words}": [proof, "-k", words] for words in ("training", "eager", "not training and not eager")}
+    jobs["the tests that take a GPU"] = ["-p", "benchmarks.gpu", *sorted(paths)]
+    jobs |= {name: ["-p", "tests.emulator.relay", f"tests/{name}.py"] for name in RELAYED}
+
+    def test(name: str) -> Row:
+        return run(name, [sys.executable, "-m", "pytest", "-q", *jobs[name]], SECONDS, FLOW_TEST_GPU="1")
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        yield from threads.map(test, jobs)
 
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:
@@ -97,14 +137,15 @@ def small() -> Iterator[Row]:
 
 
 def resnet() -> Iterator[Row]:
-    """`torch.compile` takes minutes for each batch size, so it has only the largest."""
-    for batch in (1, 2, 4, 8, 16):
-        workload = Workload(partial(networks.model, "resnet50"), (batch, 3, 224, 224))
-        torch = partial(gpu_jobs.torch_steps, workload, half=True)
-        peers: dict[str, tuple[Contender, float]] = {"torch eager": (torch, 2)}
-        if batch == 16:
-            peers["torch.compile"] = partial(torch, compiled=True), 1
-        yield from compare(f"batch {batch}", partial(gpu_jobs.graph_steps, workload, half=True), peers, gpu_jobs.STEPS)
+    """`torch.compile` takes minutes for each batch size, so all five first fill its cache side by side."""
+    eager = {size: partial(gpu_jobs.torch_steps, workload, half=True) for size, workload in gpu_jobs.RESNET50.items()}
+    compiled = {size: partial(contender, compiled=True) for size, contender in eager.items()}
+    with ThreadPoolExecutor(len(compiled)) as threads:
+        warmed = dict(zip(compiled, threads.map(partial(timed, seconds=170), compiled.values()), strict=True))
+    for size, workload in gpu_jobs.RESNET50.items():
+        rival = warmed[size] if isinstance(warmed[size], Stopped) else compiled[size]
+        peers = {"torch eager": (eager[size], 2.0), "torch.compile": (rival, 1.0)}
+        yield from compare(f"batch {size}", partial(gpu_jobs.graph_steps, workload, half=True), peers, gpu_jobs.STEPS)
 
 
 def cifar() -> Iterator[Row]:
@@ -139,7 +180,7 @@ def main(arguments: list[str]) -> int:
     finally:  # What was measured before a failure is still worth having.
         print(f"\n| {arguments[0]} | result | verdict |\n| --- | --- | --- |")
         print("\n".join(f"| {' | '.join(row)} |" for row in rows))
-    return int(any(verdict == "FAILED" for *_, verdict in rows))
+    return int(any(verdict in ("FAILED", "OUT OF TIME") for *_, verdict in rows))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """What each contender runs on a GPU, on made-up data. A job ends by reading a value, so it includes all its work."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.jobs import LR, MOMENTUM, batch
 from benchmarks.measure import Job
-from benchmarks.networks import Workload
+from benchmarks.networks import Workload, model
 
 STEPS = 20
 """In one job, so that the host can run ahead as it does in training."""
 EPOCH_IMAGES = 60_000
+RESNET50 = {size: Workload(partial(model, "resnet50"), (size, 3, 224, 224)) for size in (1, 2, 4, 8, 16)}
 
 
 def airbench(nn: Any) -> Any:
@@ -71,7 +73,7 @@ def torch_epoch(workload: Workload, workers: int) -> Job:
     return lambda: [step(*[x.cuda(non_blocking=True) for x in data]) for data in loader].pop().item()
 
 
-def check_transforms(device: str) -> None:
+def check_transforms(device: str = "cuda") -> None:
     """A dataset that lives on the device gives, augmented there, the batches that NumPy gives."""
     import flowcore as flow
     from flowdata import DataLoader, TensorDataset

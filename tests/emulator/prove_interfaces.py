@@ -13,6 +13,7 @@ import cupy
 import pytest
 from cuda.pathfinder import find_nvidia_header_directory
 
+from benchmarks import gpu_probes
 from flowcore import dtypes
 from flowcore.backends.cuda import cublas, cudnn, driver
 from flowcore.backends.cuda.layouts import CHANNELS_LAST, ordered
@@ -92,23 +93,33 @@ def header(library, name):
     return re.sub(r"(?s)/\*.*?\*/", "", Path(find_nvidia_header_directory(library), name).read_text())
 
 
+def declared_types(text, name):
+    kinds = {
+        r"\*|Handle_t|Desc_t|Layout_t|cudaStream_t": ctypes.c_void_p,
+        "size_t": ctypes.c_size_t,
+        "uint64_t": ctypes.c_uint64,
+        "long long|int64_t": ctypes.c_int64,
+        "": ctypes.c_int,
+    }
+    listed = re.search(rf"CUBLASWINAPI\s+{name}\(([^)]*)\)", text)[1].split(",")
+    return [next(kind for pattern, kind in kinds.items() if re.search(pattern, parameter)) for parameter in listed]
+
+
+def test_the_probes_call_cublaslt_and_cupy_as_those_declare():
+    text = header("cublas", "cublasLt.h")
+    assert {name: declared_types(text, name) for name in gpu_probes.LT_SIGNATURES} == gpu_probes.LT_SIGNATURES
+    assert all(re.search(rf"CUBLASLT_{name} = {value},", text) for name, value in gpu_probes.LT_CONSTANTS.items())
+    for dtype, tf32 in [("float32", False), ("float32", True), ("float16", False), ("bfloat16", False)]:
+        assert all(gpu_probes.describe_linear(dtype, tf32, 4096))
+    runtime = cupy.cuda.runtime
+    assert parameters(runtime.hostRegister, runtime) == ["ptr", "size", "flags"]
+    assert parameters(runtime.hostUnregister, runtime) == ["ptr"]
+
+
 def test_cublas_is_called_as_its_header_says():
     text, library = header("cublas", "cublas_api.h"), cublas.load()
-
-    def kind(parameter):
-        if re.search(r"\*|cublasHandle_t|cudaStream_t", parameter):
-            return ctypes.c_void_p
-        return (
-            ctypes.c_size_t
-            if "size_t" in parameter
-            else ctypes.c_longlong
-            if "long long" in parameter
-            else ctypes.c_int
-        )
-
     for name, types in cublas.SIGNATURES.items():
-        assert types == list(map(kind, re.search(rf"CUBLASWINAPI\s+{name}\(([^)]*)\)", text)[1].split(","))), name
-        assert hasattr(library, name)
+        assert types == declared_types(text, name) and hasattr(library, name), name
 
     values = dict(re.findall(r"(\w+) *= *(-?\d+)", text + header("cudart", "library_types.h")))
     constants = [name for name in vars(cublas) if re.match("COMPUTE_|MATH_|GEMM_", name)]

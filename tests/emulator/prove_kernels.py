@@ -4,6 +4,7 @@
 """
 
 import copy
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,12 +14,13 @@ import pytest
 from cupy.cuda import nvrtc
 
 import flowcore as flow
-from benchmarks import gpu_jobs
+from benchmarks import gpu_jobs, gpu_probes
 from benchmarks.networks import Workload
 from flowcore import __main__ as report
 from flowcore import dtypes, nn
-from flowcore.backends.cuda import driver, products
+from flowcore.backends.cuda import backend, driver, products, trials
 from flowvision import models
+from recipes import cifar_fast
 from tests.conftest import REAL_GPU
 from tests.emulator.kernels import as_one_unit
 from tests.flowcore.case import Case
@@ -101,6 +103,17 @@ def test_the_op_table(first, gpu, monkeypatch):
     check([CASES[name] for name in NAMES[NAMES.index(first) :][:12]], gpu, monkeypatch)
 
 
+@pytest.mark.parametrize("name", NAMES if REAL_GPU else NAMES[:1])
+def test_the_op_table_in_eager_mode(name):
+    """Each op is then a plan of its own, which for the whole table would keep g++ busy for too long."""
+
+    def run(*inputs):
+        return values_and_gradients(flow, CASES[name], inputs)
+
+    arrays = CASES[name].arrays()
+    assert_close(run(*[flow.tensor(array, device=SMALL) for array in arrays]), interpret(run, arrays))
+
+
 def random_conv(random):
     def some(*choices):
         return int(random.choice(choices))
@@ -149,10 +162,32 @@ def test_random_folds(device, dtype, gpu, monkeypatch):
     check([random_fold(random) for _ in range(10)], gpu, monkeypatch, device, dtype)
 
 
+def test_index_maps_whose_terms_outgrow_32_bits(gpu, monkeypatch):
+    shuffle = Case(lambda _, F, x: functools.reduce(lambda x, _: x.T.reshape(6, 35), range(12), x), [(6, 35)])
+    assert "const long long item" in check([shuffle], gpu, monkeypatch)
+
+
 def test_matrices_are_used_in_place_and_may_be_one_buffer(gpu, monkeypatch):
     monkeypatch.setattr(products, "LEAST_PRODUCTS", 0)
     cases = [Case(lambda _, F, a: (a @ a, a.T @ a, a[:, :9] @ a[:9]), [(12, 12)]), CASES["matmul_vectors"]]
     check(cases, gpu, monkeypatch)
+
+
+@pytest.mark.parametrize(("dtype", "vector"), [("float32", "float, 4"), ("bfloat16", "unsigned short, 8")])
+def test_tiles_move_vectors_wherever_memory_allows(dtype, vector, gpu, monkeypatch):
+    """In all three passes, with padding, ragged edges and either operand transposed. A shifted view has none."""
+    monkeypatch.setattr(products, "LEAST_PRODUCTS", 2**63)
+
+    def convolve(_, F, x, w):
+        return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
+
+    cases = [Case(convolve, [(2, 7, 5, 40), (72, 3, 3, 40)]), Case(lambda _, F, a, b: a @ b, [(72, 40), (40, 88)])]
+    kernels = check(cases, gpu, monkeypatch, dtype=dtype).split("extern")
+    tiled = [text.partition("__syncthreads") for text in kernels if "rows[k]" in text]
+    assert len(tiled) == 6 and all(staging.count(" in0") >= 2 for staging, _, _ in tiled)
+    assert REAL_GPU or any(f"Pack<{vector}> in0" in staging and " out0;" in rest for staging, _, rest in tiled)
+    shifted = Case(lambda _, F, a, b: a.detach()[:, 1:41] @ b[1:41].detach()[:, 1:41] + a[:, :1], [(72, 44), (44, 44)])
+    assert " in0" not in check([shifted], gpu, monkeypatch, dtype=dtype).partition("rows[k]")[0].rpartition("extern")[2]
 
 
 def small_alexnet():
@@ -181,6 +216,7 @@ MODELS = {
     "resnet9": (lambda: models.ResNet9(width=16), (8, 3, 16, 16), "bfloat16"),
     "resnet18": (small_resnet18, (4, 3, 24, 24), None),
     "resnet50": (small_resnet50, (4, 3, 24, 24), None),
+    "cifar_fast": (lambda: cifar_fast.Net(width=8), (4, 3, 32, 32), "float16"),
     "mobilenet_v2": (lambda: models.MobileNetV2(10, 0.5, [[1, 16, 1, 1], [6, 24, 2, 2]]), (4, 3, 24, 24), None),
 }
 
@@ -252,6 +288,21 @@ def test_the_benchmarks_jobs_run(monkeypatch):
     for job in (gpu_jobs.graph_steps(workload), gpu_jobs.graph_epoch(workload)):
         assert job() == pytest.approx(np.log(10), abs=0.3)
     gpu_jobs.check_transforms("cuda" if REAL_GPU else "cpu")  # The emulated CuPy has no array functions.
+
+
+def test_the_probes_of_cudnn_run(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("FLOW_CACHE", str(tmp_path))
+    monkeypatch.setattr(gpu_jobs, "STEPS", 1)
+    monkeypatch.setattr(trials, "REPEATS", 1)
+    monkeypatch.setattr(trials, "LIBRARIES", dict(trials.LIBRARIES))
+    monkeypatch.setattr(trials, "judge_of", functools.cache(trials.Judge))
+    monkeypatch.setattr(backend, "judge_of", trials.judge_of)
+    monkeypatch.setattr(flow.backends.cudnn, "deterministic", False)
+    gpu_probes.convolution_plans(
+        Workload(lambda nn: nn.Sequential(nn.Conv2d(32, 32, 3), nn.Flatten()), (2, 32, 12, 12))
+    )
+    gpu_probes.exact_convolutions((2, 32, 8, 8))
+    assert re.match(r"2 of 2 distinct passes.*\nthree calls give the same bits", capsys.readouterr().out)
 
 
 def test_the_manuals_examples_run():
