@@ -102,6 +102,8 @@ def test_a_dead_worker_is_reported_at_once_even_behind_a_slow_one(die, fate):
 
 
 def test_break_leaves_nothing():
+    list(DataLoader([0], num_workers=1))  # Under forkserver, this starts a server that stays.
+    wait_for_retired_workers()
     descriptors, slots = os.listdir("/proc/self/fd"), mapped_slots()
     for _batch in DataLoader(stalls_after(0), num_workers=2):
         pids, start = worker_pids(), time.monotonic()

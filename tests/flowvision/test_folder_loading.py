@@ -133,12 +133,13 @@ def test_user_code_runs_in_the_calling_thread(root, role):
     assert callers == [threading.current_thread()] * 12
 
 
-def test_workers_divide_the_cores(monkeypatch):
+def test_workers_divide_the_cores():
     class Cores(Dataset):
         def __getitem__(self, index):
-            return threads.free_cores()
+            with pytest.MonkeyPatch.context() as patch:  # Here, since only a forked worker would inherit it.
+                patch.setattr(os, "sched_getaffinity", lambda pid: set(range(4)))
+                return threads.free_cores()
 
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(4)))
     for workers, method, expected in (0, "multiprocessing", 4), (2, "multiprocessing", 2), (5, "thread", 1):
         assert list(DataLoader(Cores(), None, sampler=[0], num_workers=workers, worker_method=method)) == [expected]
 
