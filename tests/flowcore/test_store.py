@@ -2,6 +2,7 @@
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,14 @@ def test_a_read_only_or_full_disk_still_serves_what_it_has(folder, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", lambda path, data: refuse(path.open("wb").close()))
     store.write(NAMES[1], b"new")
     assert (store.read(NAMES[1]), os.listdir(folder)) == (b"old", [NAMES[1]])
+
+
+def test_writers_that_share_it_and_trim_it_get_whole_files_or_none(folder, monkeypatch):
+    def use(name):
+        store.write(name, name.encode() * 100)
+        return store.read(name) in (None, name.encode() * 100)
+
+    monkeypatch.setattr(store, "MAX_BYTES", 15_000)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(use, NAMES * 40))
+    assert set() < set(os.listdir(folder)) <= set(NAMES)

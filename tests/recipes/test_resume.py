@@ -66,11 +66,11 @@ def test_a_kill_before_any_file_is_replaced_loses_nothing(tmp_path, monkeypatch,
 
 
 def test_sigkill_then_resume_with_an_empty_cache_other_threads_and_workers(tmp_path, uninterrupted):
-    command = "-m", "tests.recipes.tiny", "--out", tmp_path / "run", EVERY_STEP
+    command = "-m", "tests.recipes.tiny", "--out", tmp_path / "my rün", EVERY_STEP
     assert ranks.run(*command, FAULT="SIGKILL:8").returncode == -signal.SIGKILL
     job = ranks.run(*command, "--resume", "--workers=1", FLOW_CACHE=str(tmp_path / "empty"), OMP_NUM_THREADS="1")
     assert "resuming after 7 steps" in job.stdout, job.stderr
-    tiny.assert_identical(tiny.saved(tmp_path / "run"), uninterrupted)
+    tiny.assert_identical(tiny.saved(tmp_path / "my rün"), uninterrupted)
 
 
 @pytest.mark.parametrize(("name", "step"), [("SIGINT", 7), ("SIGTERM", 10)])
