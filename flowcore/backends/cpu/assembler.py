@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -89,11 +89,15 @@ class Assembler:
         return self.value(f"getelementptr i64, ptr {table}, i64 {number}")
 
     @contextmanager
-    def _block(self, label: str) -> Iterator[None]:
-        self.do(f"{label}:")
+    def scope(self) -> Iterator[None]:
+        """What is computed inside is not used again after it."""
         outer, self.known = self.known, dict(self.known)
         yield
         self.known = outer
+
+    def _block(self, label: str) -> AbstractContextManager[None]:
+        self.do(f"{label}:")
+        return self.scope()
 
     def _go(self, label: str) -> None:
         self.do(f"br label %{label}")

@@ -138,7 +138,8 @@ class _Emitter:
         guards = [guard for guard in guards if guard not in uniform]
         with self.asm.when(self._point(nest, {}, self.lane).condition(list(uniform.values()))):
             if not axes:
-                self._steps(nest, guards, tile)
+                with self.asm.scope():
+                    self._steps(nest, guards, tile)
                 return
             for inner in self._loop(axes[0], nest):
                 self._fold_loops(axes[1:], inner, guards, tile)
@@ -150,6 +151,7 @@ class _Emitter:
         inside, new, old = Scalar("given", bool_), total(fold.start.dtype), total(fold.start.dtype)
         for places, accumulator in tile:
             point = self._point(nest, places, self.lane)
+            point.reloads = self.kernel.is_contraction and bool(guards)
             bound = [guard.substitute(point.values) for guard in guards]
             if any(guard.never for guard in bound):
                 continue

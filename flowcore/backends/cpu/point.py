@@ -20,6 +20,9 @@ ZEROS = "@zeros = private constant [128 x i8] zeroinitializer"
 class Point:
     """`values` gives the kernel's axes in terms of `lane` and of loop counters, whose names are registers."""
 
+    reloads = False
+    """Keeps LLVM from holding what one step of a window has read for the next, which would spill the tile."""
+
     def __init__(
         self,
         asm: Assembler,
@@ -140,7 +143,7 @@ class Point:
             address = self.address(buffer, offset.substitute(lane))
             if inside != "true":
                 address = self.asm.value(f"select i1 {inside}, ptr {address}, ptr @zeros")
-            return self.asm.value(f"load {what}, ptr {address}, align {buffer.dtype.itemsize}")
+            return self.asm.value(f"load {'volatile ' * self.reloads}{what}, ptr {address}, align {buffer.dtype.itemsize}")
 
         vector, lanes = f"<{self.width} x {type_}>", self.lanes
         stride = None if any(self.lane in guard.value.axes for guard in guards) else offset.stride(self.lane)
