@@ -102,7 +102,12 @@ def _find_spare_normal() -> slice:
 # batch. So one is copied as bytes; the other is swapped out, which leaves only its spare draw to copy.
 _PYTHON_TWISTER = _memory_of(_python, _random.Random)
 _NUMPY_SPARE = _memory_of(_legacy._rand, np.random.RandomState)[_find_spare_normal()]
-_TWISTER_BYTES = 625 * 4  # NumPy's has 624 words and a position.
+_WORDS = 624  # A twister is this many words and a position: Python's has it before them, and NumPy's after.
+_PYTHON_WORDS = _PYTHON_TWISTER.cast("I")[: _WORDS + 1]
+
+
+def _words_of(twister: np.random.MT19937) -> memoryview:
+    return memoryview((ctypes.c_uint32 * (_WORDS + 1)).from_address(twister.ctypes.state_address)).cast("B").cast("I")
 
 
 class Generators:
@@ -110,15 +115,22 @@ class Generators:
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         self.held = held
-        self._twister = np.random.MT19937(0)
+        self._twister, self._source = np.random.MT19937(0), np.random.PCG64(0)
+        self._words, self._start = _words_of(self._twister), self._source.state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generators, (self.held,)
 
     def seed(self, seed: int) -> None:
-        _random.Random.seed(_python, seed)
-        _python.gauss_next = None
+        """Two twisters are filled from a quicker generator. Their own seeding is slower, and NumPy's takes 32 bits."""
+        self._start["state"]["state"] = seed
+        self._source.state = self._start
+        words = self._source.random_raw(_WORDS + 1).data.cast("B").cast("I")
+        words[0] = words[-1] = _WORDS
+        _PYTHON_WORDS[:], self._words[:], _python.gauss_next = words[: _WORDS + 1], words[_WORDS + 1 :], None
         _legacy.set_bit_generator(self._twister)
-        _legacy._rand.seed(seed & 0xFFFFFFFF)
         if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed >> 21)  # Other bits than NumPy's: both are MT19937.
+            torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
         if flow := sys.modules.get("flowcore"):
             flow.set_rng_state((seed, 0))
         for path, generator in self.held.items():
@@ -136,12 +148,12 @@ class Generators:
     def bookmark(self) -> Callable[[], None]:
         """Return a function that takes back every draw from here on."""
         saved, bits = self.save(), _legacy.get_bit_generator()
-        is_twister = type(bits) is np.random.MT19937
-        state = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else bits.state
+        words = _words_of(bits).cast("B") if type(bits) is np.random.MT19937 else None
+        state = words.tobytes() if words else bits.state
 
         def rewind() -> None:
-            if is_twister:
-                ctypes.memmove(bits.ctypes.state_address, state, _TWISTER_BYTES)
+            if words:
+                words[:] = state
             else:
                 bits.state = state
             self.restore(saved)

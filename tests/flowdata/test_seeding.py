@@ -1,3 +1,4 @@
+import pickle
 import random
 
 import numpy as np
@@ -167,3 +168,17 @@ def test_a_bookmark_takes_back_every_draw():
     first = draw()
     rewind()
     assert draw() == first != draw()
+
+
+def test_seeding_leaves_both_twisters_whole_and_unrelated():
+    def states():
+        _, words, position, has_spare, _ = np.random.get_state()
+        assert (random.getstate()[1][-1], position, has_spare, random.getstate()[2]) == (624, 624, 0, None)
+        np.random.standard_normal(), random.gauss()
+        return [*random.getstate()[1][:-1], *words]
+
+    generators = pickle.loads(pickle.dumps(Generators({})))
+    drawn = np.array([generators.borrow(seed, states) for seed in (0, 1, 2**32, 0)])
+    assert (drawn[0] == drawn[3]).all()
+    assert np.unique(drawn[:3]).size == drawn[:3].size
+    assert abs(np.bitwise_count(drawn).mean() - 16) < 0.2
