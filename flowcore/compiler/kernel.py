@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from flowcore.dtypes import DType, Shape
+from flowcore.dtypes import DType, Shape, is_half
 from flowcore.ir import Node
 from flowcore.ops.record import Family
 from flowcore.symbolic.index import Axis, Guard, Index, Position, bounds, combine, picked_axis, row_major
@@ -145,6 +145,13 @@ class Kernel:
     @property
     def is_contraction(self) -> bool:
         return self.fold is not None and self.fold.step.instruction == "fma"
+
+    @property
+    def factors(self) -> list[Element]:
+        """The two elements that a contraction multiplies, widened if they are halves, or none if it does more."""
+        operands = self.fold.step.arguments[:2] if self.fold and self.is_contraction else ()
+        plain = [x.arguments[0] if x.instruction == "cast" and is_half(x.arguments[0].dtype) else x for x in operands]
+        return [x.detail for x in plain] if all(x.instruction == "load" for x in plain) else []
 
     @cached_property
     def step(self) -> list[Scalar]:

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 import flowcore as flow
+from flowcore import backends
 from flowcore.backends import store
 from flowcore.backends.cpu import backend, jit
 from flowcore.runtime import array, executable
 from flowvision.models import LeNet
+from tests.flowcore.case import Case
 from tests.flowcore.cases import values_and_gradients
 from tests.flowcore.layer_cases import conv
 from tests.flowcore.support import Function, Train, assert_close, fashion_batches, plans_of
@@ -128,3 +130,26 @@ def test_winograd_serves_all_three_passes_and_rounds_little(images, filters, pad
         assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), exact, 5e-6)
     kernels = [code.kernel for code in plans_of(graph)[0].codes]
     assert [kernel.axes[0].size for kernel in kernels if kernel.is_contraction] == [points] * 3
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["as this processor does", "in pairs on any processor"])
+@pytest.mark.parametrize(
+    ("case", "paired"),
+    [
+        (Case(lambda m, F, x, w: F.linear(x, w), [(38, 70), (50, 70)]), 3),
+        (Case(lambda m, F, x, w: F.linear(x, w), [(37, 71), (50, 71)]), 1),
+        (conv((4, 64, 7, 5), (96, 64, 1, 1)), 3),
+        (conv((2, 34, 9, 8), (36, 34, 5, 3), padding=2, stride=2), 3),
+        (conv((3, 64, 14, 13), (72, 64, 3, 3), padding=1), 0),
+    ],
+)
+def test_bfloat16_products_are_exact_but_for_the_last_rounding(case, paired, portable, monkeypatch):
+    cpu = backends.cpu_backend()
+    if portable:
+        monkeypatch.setattr(cpu, "target", cpu.target._replace(vector_bytes=32, multiplies_pairs=True))
+    graph = Function(lambda *inputs: values_and_gradients(flow, case, inputs))
+    halves = [flow.tensor(x).to(flow.bfloat16) for x in case.arrays()]
+    assert_close([x.float() for x in graph(*halves)], [x.float() for x in graph(*[x.double() for x in halves])], 2**-7)
+    factors = [code.kernel.factors for code in plans_of(graph)[1].codes]
+    count = sum(each[0].buffer.dtype == flow.int32 for each in factors if each)
+    assert count == paired * cpu.target.multiplies_pairs

@@ -88,6 +88,14 @@ def compute(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) ->
     return asm.value(f"{opcode} {types[0]} {', '.join(arguments)}")
 
 
+def multiply_pairs(asm: Assembler, a: str, b: str, so_far: str) -> str:
+    """Add two products of bfloat16 to each of 16 lanes. `a` and `b` have a pair in each word."""
+    function = "<16 x float> @llvm.x86.avx512bf16.dpbf16ps.512"
+    asm.declarations[f"declare {function}(<16 x float>, <32 x bfloat>, <32 x bfloat>)"] = None
+    a, b = (asm.value(f"bitcast <16 x i32> {words} to <32 x bfloat>") for words in (a, b))
+    return asm.value(f"call {function}(<16 x float> {so_far}, <32 x bfloat> {a}, <32 x bfloat> {b})")
+
+
 def _call_for_each_lane(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) -> str:
     type_, vector, result = memory_type(scalar.dtype), vector_type(scalar.dtype, width), "poison"
     function = f"{type_} @{scalar.instruction}{'f' * (type_ == 'float')}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cache, reduce
 
-from flowcore.backends.cpu import halves, instructions, polynomials
+from flowcore.backends.cpu import halves, instructions, pairs, polynomials
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.instructions import literal, memory_type, register_type, vector_type
 from flowcore.compiler.kernel import Buffer, Element, Layouts, is_indexed
@@ -124,6 +124,11 @@ class Point:
             case "cast" if is_half(scalar.dtype) or is_half(scalar.arguments[0].dtype):
                 x = Scalar("given", scalar.arguments[0].dtype)
                 return self.formula(halves.convert(x, scalar.dtype), {x: arguments[0]})
+            case "fma" if scalar.arguments[0].dtype != scalar.dtype:
+                if self.width == 16:
+                    return instructions.multiply_pairs(self.asm, *arguments)
+                given = [Scalar("given", argument.dtype) for argument in scalar.arguments]
+                return self.formula(pairs.step(*given), dict(zip(given, arguments, strict=True)))
             case "inside":
                 return self.mask([scalar.detail.substitute(self.values)])
             case "index":

@@ -4,10 +4,10 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from flowcore.backends.cpu import tasks, winograd
+from flowcore.backends.cpu import pairs, tasks, winograd
 from flowcore.backends.cpu.addresses import addressed
 from flowcore.backends.cpu.cost import Schedule
-from flowcore.backends.cpu.lanes import Choice, choices, layout_for
+from flowcore.backends.cpu.lanes import Choice, blocked, choices, layout_for
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
 from flowcore.compiler.split import split_fold, split_groups, split_strides
@@ -24,6 +24,7 @@ class _Scheduler:
     def __init__(self, kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> None:
         self.layouts, self.target = layouts, target
         self.packed: dict[tuple[Element, Layout], Buffer] = {}
+        self.paired: pairs.Copies = {}
         self.maps_reading: dict[Buffer, list[Kernel]] = defaultdict(list)
         for kernel in kernels:
             for buffer in dict.fromkeys(element.buffer for element in loads(kernel.body) if not kernel.fold):
@@ -33,6 +34,10 @@ class _Scheduler:
         if parts := split_strides(kernel) or winograd.rewrite(kernel, self.layouts, self.target.vector_bytes // 4):
             for part in parts:
                 yield from self.fit(part)
+            return
+        known = len(self.paired)
+        if self.target.multiplies_pairs and (paired := pairs.rewrite(kernel, self.paired)):
+            yield from self._on_pairs(paired, dict(list(self.paired.items())[known:]))
             return
         kernel = split_groups(kernel)
         choice = self._choose(kernel)
@@ -52,6 +57,16 @@ class _Scheduler:
             yield from self._in_parts(kernel, chosen, chunk)
         else:
             yield kernel, chosen
+
+    def _on_pairs(self, kernel: Kernel, copies: pairs.Copies) -> Iterator[tuple[Kernel, Schedule]]:
+        """A copy is blocked as its source is. The product lays out the others, so it is fitted first."""
+        for (source, _), copy in copies.items():
+            if (layout := self.layouts[source]).lane_dim is not None:
+                self.layouts[copy] = blocked(copy.shape, layout.lane_dim, layout.lanes)
+        product = list(self.fit(kernel))
+        for (source, dim), copy in copies.items():
+            yield from self.fit(pairs.pairing(f"{kernel.name}_pairs", source, dim, copy))
+        yield from product
 
     def _choose(self, kernel: Kernel) -> Choice:
         best, *others = sorted(choices(kernel, self.layouts, self.target), key=lambda choice: choice.cycles)

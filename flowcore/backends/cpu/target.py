@@ -11,6 +11,8 @@ class Target(NamedTuple):
     features: str
     vector_bytes: int
     registers: int
+    multiplies_pairs: bool = False
+    """Whether two products of bfloat16 take as long as one of float32."""
 
 
 @cache
@@ -22,4 +24,6 @@ def host() -> Target:
         vector_bytes, registers = 32, 16
     else:
         vector_bytes, registers = 16, 16 if features.get("sse2") else 32
-    return Target(llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
+    cpu = llvm.get_host_cpu_name()
+    multiplies_pairs = cpu.startswith("znver") and bool(features.get("avx512bf16"))  # It is not timed on Intel's.
+    return Target(cpu, features.flatten(), vector_bytes, registers, multiplies_pairs)

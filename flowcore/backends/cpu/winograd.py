@@ -18,7 +18,7 @@ import numpy as np
 from flowcore.backends.cpu.cost import PER_CYCLE
 from flowcore.backends.cpu.lanes import blocked
 from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, Layouts, total
-from flowcore.dtypes import bool_, float32
+from flowcore.dtypes import bool_, float32, widened
 from flowcore.symbolic.index import Axis, Guard, Index, combine, position, row_major
 from flowcore.symbolic.scalar import Scalar, constant, select
 
@@ -42,12 +42,9 @@ class _Window(NamedTuple):
 
 def rewrite(kernel: Kernel, layouts: Layouts, lanes: int) -> list[Kernel] | None:
     """Return four kernels that do the work of `kernel` sooner, and lay out their buffers, or else return None."""
-    if not (kernel.fold and kernel.is_contraction):
+    if any(widened(element.buffer.dtype) != float32 for element in kernel.factors):
         return None
-    operands = kernel.fold.step.arguments[:2]
-    if any(operand.instruction != "load" or operand.dtype != float32 for operand in operands):
-        return None
-    for image, other in itertools.permutations([operand.detail for operand in operands]):
+    for image, other in itertools.permutations(kernel.factors, 2):
         windows = list(_windows(kernel, image, other))
         if len(windows) == 2 and len({*windows[0][:2], *windows[1][:2]}) == 4:
             forms = [_Form(kernel, image, other, windows, side, lanes) for side in POINTS]
@@ -136,7 +133,7 @@ class _Form:
         return {w.short: Index.of(TAPS - 1 - k if w.backwards else k) for w, k in zip(self.windows, place, strict=True)}
 
     def _read_tap(self, *place: int) -> Scalar:
-        return self.other.substitute(self._at_tap(*place)).load()
+        return self.other.substitute(self._at_tap(*place)).load().cast(float32)
 
     def _read_output(self, *place: int) -> Scalar:
         return _load_or_zero(
@@ -189,7 +186,7 @@ def _loops(axes: Sequence[Axis]) -> tuple[Axis, ...]:
 
 
 def _load_or_zero(element: Element, guards: Sequence[Guard], at: Mapping[Axis, Index]) -> Scalar:
-    value, zero = element.substitute(at).load(), constant(0, float32)
+    value, zero = element.substitute(at).load().cast(float32), constant(0, float32)
     tests = [guard for guard in dict.fromkeys(guard.substitute(at) for guard in guards) if not guard.always]
     if not tests or any(guard.never for guard in tests):
         return zero if tests else value
