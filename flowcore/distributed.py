@@ -110,6 +110,8 @@ def all_reduce(array: NDArray[Any]) -> None:
     """Replace a contiguous NumPy array with its sum over the ranks."""
     if not (isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.writeable):
         raise TypeError("all_reduce: expected a contiguous, writeable NumPy array. Pass np.array(values)")
+    if array.dtype.kind not in "iuf" or not array.dtype.isnative or array.dtype == np.float16:
+        raise TypeError(f"all_reduce: expected integers, float32 or float64, got {array.dtype}. Convert with astype")
     if world := _world():
         world.add_up(array)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from flowcore import backends
+from flowcore import backends, dtypes
 from flowcore.backends.cuda.alarm import alarm_of
 from flowcore.backends.host import host_memory
 from flowcore.compiler.kernel import Layout
@@ -59,6 +60,8 @@ class Array(ABC):
         foreign = not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
         if data.__dlpack_device__()[0] in _DLPACK_GPUS if foreign else hasattr(data, "__cuda_array_interface__"):
             return GpuArray.adopt(data)
+        if foreign and (torch := sys.modules.get("torch")) and getattr(data, "dtype", None) is torch.bfloat16:
+            return HostArray(np.from_dlpack(data.view(torch.int16)).view(dtypes.bfloat16))  # NumPy has no such type.
         values = np.from_dlpack(data) if foreign else np.asarray(data)
         checked(values.dtype)
         # A view of our own, because the caller can reshape theirs in place.

@@ -110,15 +110,16 @@ def _upright(pixels: Pixels, orientation: object) -> Pixels:
 
 def _rgb(image: "Picture") -> Pixels:
     if image.mode == "F" or image.mode.startswith("I"):
-        return np.repeat(_eight_bits(np.asarray(image))[..., None], 3, axis=2)
+        # Pillow widens some formats' 16 bits to mode I. A TIFF in that mode does not say what white is.
+        white = 1 if image.mode == "F" else 255 if (image.mode, image.format) == ("I", "TIFF") else 65535
+        return np.repeat(_eight_bits(np.asarray(image), white)[..., None], 3, axis=2)
     image.info.pop("transparency", None)  # It is dropped anyway, and a palette's would draw a warning.
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _eight_bits(grey: NDArray[np.generic]) -> Pixels:
+def _eight_bits(grey: NDArray[np.generic], white: int) -> Pixels:
     """Scale deep grey values, which Pillow would clip. Of 16-bit colour it keeps the high byte, as this does."""
-    is_float = grey.dtype.kind == "f"
-    low, high, white = grey.min().item(), grey.max().item(), 1 if is_float else 65535
+    low, high = grey.min().item(), grey.max().item()
     if not 0 <= low <= high <= white:
         raise ValueError(f"expected values from 0 to {white}, found {low} to {high}, which need a loader of your own")
-    return np.asarray(np.rint(np.multiply(grey, 255)) if is_float else np.right_shift(grey, 8), np.uint8)
+    return np.asarray(np.right_shift(grey, 8) if white == 65535 else np.rint(np.multiply(grey, 255 // white)), np.uint8)

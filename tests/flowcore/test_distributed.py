@@ -195,6 +195,8 @@ def test_ranks_without_mpi4py_say_so():
 def test_all_reduce_refuses_what_it_cannot_write_to():
     with pytest.raises(TypeError, match="contiguous, writeable NumPy array"):
         distributed.all_reduce(np.zeros((2, 2)).T)
+    with pytest.raises(TypeError, match="got bool"):
+        distributed.all_reduce(np.zeros(2, bool))
 
 
 if __name__ == "__main__":

@@ -143,7 +143,8 @@ def test_sixteen_bits_are_scaled(tmp_path, ending, order):
 
 def test_floats_are_scaled_and_values_with_no_known_white_are_refused(tmp_path):
     assert decode(save(tmp_path / "a.tiff", np.float32([[0, 0.2, 1]])))[0, :, 0].tolist() == [0, 51, 255]
-    for values in np.float32([[0, 300]]), np.float32([[0, np.nan]]), np.int32([[-1000, 5]]):
+    assert decode(save(tmp_path / "a.tiff", np.int32([[0, 200]])))[0, :, 0].tolist() == [0, 200]
+    for values in np.float32([[0, 300]]), np.float32([[0, np.nan]]), np.int32([[-1000, 5]]), np.int32([[256]]):
         with pytest.raises(OSError, match=r"a\.tiff: expected values from 0 to"):
             decode(save(tmp_path / "a.tiff", values))
 

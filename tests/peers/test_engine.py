@@ -90,3 +90,9 @@ def test_mixing_the_libraries_is_named(mistake, message):
 def test_a_draw_from_torch_in_build_is_refused():
     with pytest.raises(RuntimeError, match="or torch"):
         Function(lambda x: x * torch.rand(1).item())(flow.ones(1))
+
+
+def test_torchs_bfloat16_is_taken_as_it_is():
+    theirs = torch.tensor([[1.5, -3.0], [0.25, 2.0**100]], dtype=torch.bfloat16).T
+    ours = flow.as_tensor(theirs)
+    assert (ours.dtype, ours.float().tolist()) == (flow.bfloat16, theirs.tolist())

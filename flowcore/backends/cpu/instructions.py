@@ -80,7 +80,9 @@ def compute(asm: Assembler, scalar: Scalar, arguments: list[str], width: int) ->
         return asm.value(f"call {function}({typed})")
     if opcode in ("cast", "bitcast"):
         opcode = _conversion(source, scalar.dtype) if opcode == "cast" else opcode
-        return asm.value(f"{opcode} {typed} to {result}")
+        register = asm.value(f"{opcode} {typed} to {result}")
+        # A float that does not fit would give poison, which clamping an index does not make safe.
+        return asm.value(f"freeze {result} {register}") if opcode in ("fptosi", "fptoui") else register
     if opcode == "select":
         return asm.value(f"select {typed}")
     if scalar.instruction == "neg" and source.kind != "f":

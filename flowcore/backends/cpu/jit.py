@@ -60,7 +60,10 @@ def _compile(source: str, target: Target) -> bytes:
         options = llvm.create_pipeline_tuning_options(speed_level=1)
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, options)
-        (builder.getModulePassManager() if source.startswith(HOT) else _few_passes()).run(module, builder)
+        passes = builder.getModulePassManager() if source.startswith(HOT) else _few_passes()
+        passes.run(module, builder)
+        llvm.NewPassManager._dispose(passes)  # Its own `close` frees nothing, because of the order of its bases.
+        passes.detach()
         code: bytes = machine.emit_object(module)
     return code
 

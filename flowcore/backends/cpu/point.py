@@ -148,7 +148,9 @@ class Point:
             address = self.address(buffer, offset.substitute(lane))
             if inside != "true":
                 address = self.asm.value(f"select i1 {inside}, ptr {address}, ptr @zeros")
-            return self.asm.value(f"load {'volatile ' * self.reloads}{what}, ptr {address}, align {buffer.dtype.itemsize}")
+            return self.asm.value(
+                f"load {'volatile ' * self.reloads}{what}, ptr {address}, align {buffer.dtype.itemsize}"
+            )
 
         vector, lanes = f"<{self.width} x {type_}>", self.lanes
         stride = None if any(self.lane in guard.value.axes for guard in guards) else offset.stride(self.lane)
