@@ -7,9 +7,11 @@ resnet  ResNet-50's step at batches of 1 to 16
 cifar   the fast CIFAR-10 recipe: its step, and its accuracy if `FLOW_DATA` holds the dataset
 """
 
+import json
 import os
 import re
 import shutil
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -160,8 +162,18 @@ def cifar() -> Iterator[Row]:
         yield "accuracy", "FLOW_DATA does not hold CIFAR-10", "not run"
         return
     twin = "import torch; torch.set_default_device('cuda'); from benchmarks.cifar_fast import main; main()"
-    for name, arguments in {"flowcore": ["-m", "recipes.cifar_fast"], "torch": ["-c", twin]}.items():
-        yield run(f"accuracy, {name}", [sys.executable, *arguments], 150, r"test acc [\d.]+")
+    with tempfile.TemporaryDirectory() as out:
+        for name, arguments in {"flowcore": ["-m", "recipes.cifar_fast", "--out", out], "torch": ["-c", twin]}.items():
+            yield run(f"accuracy, {name}", [sys.executable, *arguments], 150, r"test acc [\d.]+")
+        if (metrics := Path(out, "metrics.jsonl")).exists() and (lines := metrics.read_text().splitlines()):
+            yield time_to_accuracy(list(map(json.loads, lines)))
+
+
+def time_to_accuracy(epochs: list[dict[str, float]]) -> Row:
+    """Every epoch counts as the median one, which leaves compiling out and keeps each epoch's evaluation in."""
+    accuracy, seconds = epochs[-1]["test_accuracy"], len(epochs) * statistics.median(e["seconds"] for e in epochs)
+    verdict = "met" if accuracy >= 0.94 and seconds <= 2 else "MISSED"
+    return "time to accuracy", f"{accuracy:.2%} in {seconds:.2f} s", f"{verdict} 94% in 2 s"
 
 
 PARTS: dict[str, Callable[[], Iterator[Row]]] = {part.__name__: part for part in (checks, suite, small, resnet, cifar)}

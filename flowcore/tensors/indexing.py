@@ -22,11 +22,16 @@ if TYPE_CHECKING:
 
 
 def check_range(index: Tensor, low: int, high: int, message: str) -> None:
-    """Raise IndexError unless low <= index < high, with the culprit in `message`. A trace does so when it runs."""
+    """Raise IndexError unless low <= index < high, with the culprit in `message`. A plan does so when it has run."""
     if not index.numel():
         return
     if not high:
         raise IndexError(message.format(0))
+    if index.is_cuda and trace.state.trace is None:  # As a plan, so that the host does not wait for the answer.
+        from flowcore.tensors.fusion import fused
+
+        fused(check_range)(index, low, high, message)
+        return
     least, most = index.amin().long(), index.amax().long()
     culprit = most.where(most >= high, least.where(least < low, 0))
     if isinstance(value := culprit._read(), trace.Lazy):

@@ -204,6 +204,12 @@ def test_an_eager_optimizer_skips_the_step_of_a_bad_label(gpu, capsys):
     assert not capsys.readouterr().out
 
 
+def test_eager_indexing_does_not_wait_for_its_check(gpu):
+    picked = flow.arange(4.0).cuda()[flow.tensor([1, 9]).cuda()]
+    with pytest.raises(IndexError, match="index 9 is out of range"):
+        picked.tolist()
+
+
 def test_blocking_launches_raise_in_the_call(gpu, monkeypatch, capsys):
     monkeypatch.setattr(alarm, "blocking", True)
     with pytest.raises(IndexError, match="label 7"):
