@@ -116,14 +116,21 @@ def test_workers_sleep_when_idle_survive_a_fork_and_let_the_process_exit():
 
 
 @pytest.mark.parametrize(
-    ("images", "filters", "padding", "points"),
-    [((3, 64, 14, 13), 72, 1, 36), ((1, 67, 23, 30), 61, 0, 36), ((70, 96, 2, 2), 96, 1, 16)],
+    ("images", "filters", "taps", "padding", "points"),
+    [
+        ((3, 64, 14, 13), 72, 3, 1, 36),
+        ((1, 67, 23, 30), 61, 3, 0, 36),
+        ((70, 96, 2, 2), 96, 3, 1, 16),
+        ((40, 96, 5, 8), 96, 3, 1, 36),
+        ((3, 77, 14, 13), 80, 5, 2, 36),
+        ((2, 80, 15, 24), 93, 5, 1, 36),
+    ],
 )
-def test_winograd_serves_all_three_passes_and_rounds_little(images, filters, padding, points, monkeypatch):
+def test_winograd_serves_all_three_passes_and_rounds_little(images, filters, taps, padding, points, monkeypatch):
     monkeypatch.setattr(backend, "host_memory", guarded_memory)
     monkeypatch.setattr(array, "host_memory", guarded_memory)
     monkeypatch.setattr(backend._shared, "arena", guarded_memory(0))
-    case = conv(images, (filters, images[1], 3, 3), padding=padding)
+    case = conv(images, (filters, images[1], taps, taps), padding=padding)
     graph = Function(lambda *inputs: values_and_gradients(flow, case, inputs))
     exact = [x.float() for x in graph(*case.arrays(np.float64))]
     for at_start in (False, True):

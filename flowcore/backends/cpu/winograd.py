@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering: a 3x3 convolution with a quarter of the multiplications.
+"""Winograd's minimal filtering: a 3x3 convolution with a quarter of the multiplications, or a 5x5 with 36%.
 
 Each pass of a convolution sums products of an image with either the taps or the output's gradient, and gives the
 other. Cut into tiles and transformed, the three meet element by element, so that the sum becomes a batch of matrix
@@ -22,9 +22,10 @@ from flowcore.dtypes import bool_, float32, widened
 from flowcore.symbolic.index import Axis, Guard, Index, combine, position, row_major
 from flowcore.symbolic.scalar import Scalar, constant, select
 
-TAPS = 3
-POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-"""By the side of a tile, where the polynomials are evaluated. These round less than 1 and 2 do."""
+SIDES = {3: (2, 4), 5: (2,)}
+"""By the number of taps, the sides that a tile of the output may have."""
+POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+"""By the side of a tile of the image, where the polynomials are evaluated. These round less than 1 and 2 do."""
 TRANSFORM_CYCLES = 12
 """What it costs to compute a transformed vector, store it and load it again."""
 
@@ -46,8 +47,9 @@ def rewrite(kernel: Kernel, layouts: Layouts, lanes: int) -> list[Kernel] | None
         return None
     for image, other in itertools.permutations(kernel.factors, 2):
         windows = list(_windows(kernel, image, other))
-        if len(windows) == 2 and len({*windows[0][:2], *windows[1][:2]}) == 4:
-            forms = [_Form(kernel, image, other, windows, side, lanes) for side in POINTS]
+        taps = {window.short.size for window in windows}
+        if len(windows) == 2 and len({*windows[0][:2], *windows[1][:2]}) == 4 and len(taps) == 1:
+            forms = [_Form(kernel, image, other, windows, side, lanes) for side in SIDES[taps.pop()]]
             best = min(forms, key=_Form.cycles)
             if best.is_regular() and best.cycles() < best.direct_cycles():
                 return best.kernels(layouts)
@@ -58,8 +60,8 @@ def _windows(kernel: Kernel, image: Element, other: Element) -> Iterator[_Window
     assert kernel.fold is not None
     indices = [*image.at, *[guard.value for guard in kernel.fold.guards]]
     for summed, kept in itertools.product(kernel.fold.axes, kernel.axes):
-        long, short = (kept, summed) if summed.size == TAPS else (summed, kept)
-        if short.size == TAPS and {long, short} <= image.axes and summed in other.axes and kept not in other.axes:
+        long, short = (kept, summed) if summed.size in SIDES and (summed.size <= kept.size or kept.size not in SIDES) else (summed, kept)
+        if short.size in SIDES and {long, short} <= image.axes and summed in other.axes and kept not in other.axes:
             for step in (1, -1):
                 along = {long: Index.of(long) - Index.of(short) * step}
                 if not any(short in index.substitute(along).axes for index in indices):
@@ -75,7 +77,7 @@ class _Form:
         assert kernel.fold is not None
         self.kernel, self.fold, self.image, self.other = kernel, kernel.fold, image, other
         self.windows, self.side, self.lanes = windows, side, lanes
-        self.gives_taps = windows[0].short in kernel.axes
+        self.taps, self.gives_taps = windows[0].short.size, windows[0].short in kernel.axes
         sliding = {axis for window in windows for axis in window[:2]}
         self.rest = [axis for axis in (*kernel.axes, *kernel.fold.axes) if axis not in sliding]
         taps, output = (set(kernel.axes), other.axes) if self.gives_taps else (other.axes, set(kernel.axes))
@@ -84,7 +86,7 @@ class _Form:
         self.samples = [axis for axis in self.rest if axis in image.axes and axis in output and axis not in taps]
         self.grid = [Axis(window.long.name, -(-window.long.size // side)) for window in windows]
         self.tiles = Axis("tile", math.prod(axis.size for axis in (*self.samples, *self.grid)))
-        self.points = Axis("point", (side + TAPS - 1) ** 2)
+        self.points = Axis("point", (side + self.taps - 1) ** 2)
 
     def is_regular(self) -> bool:
         """Whether this is a plain convolution: a grouped one has an axis that all three tensors share."""
@@ -107,7 +109,7 @@ class _Form:
 
     def kernels(self, layouts: Layouts) -> list[Kernel]:
         (channel,), (filter_,), tiles = self.channels, self.filters, self.tiles
-        for_output, for_taps, for_image = _matrices(self.side)
+        for_output, for_taps, for_image = _matrices(self.side, self.taps)
         # Each transformed tensor has a channel in the vector lanes. That of the taps is the one which is not summed.
         pair = (filter_, channel) if filter_ in self.kernel.axes else (channel, filter_)
         image, output, taps = [_Transformed(self, *axes) for axes in ((channel, tiles), (filter_, tiles), pair)]
@@ -130,7 +132,8 @@ class _Form:
         return {w.long: Index.of(t) * self.side + k for w, t, k in zip(self.windows, self.grid, place, strict=True)}
 
     def _at_tap(self, *place: int) -> dict[Axis, Index]:
-        return {w.short: Index.of(TAPS - 1 - k if w.backwards else k) for w, k in zip(self.windows, place, strict=True)}
+        last = self.taps - 1
+        return {w.short: Index.of(last - k if w.backwards else k) for w, k in zip(self.windows, place, strict=True)}
 
     def _read_tap(self, *place: int) -> Scalar:
         return self.other.substitute(self._at_tap(*place)).load().cast(float32)
@@ -141,7 +144,7 @@ class _Form:
         )
 
     def _read_image(self, *place: int) -> Scalar:
-        needed = [Guard(Index.of(window.long), window.long.size + TAPS - 1) for window in self.windows]
+        needed = [Guard(Index.of(window.long), window.long.size + self.taps - 1) for window in self.windows]
         return _load_or_zero(self.image, [*self.fold.guards, *needed], self._at_output(*place) | self._at_tap(0, 0))
 
 
@@ -213,12 +216,12 @@ def _dot(weights: Sequence[float], values: Sequence[Scalar]) -> Scalar:
 
 
 @cache
-def _matrices(side: int) -> tuple[Matrix, Matrix, Matrix]:
+def _matrices(side: int, count: int) -> tuple[Matrix, Matrix, Matrix]:
     """The transforms of the output, the taps and the image, by Toom-Cook. The last point of each is infinity."""
-    points, polynomial = np.array(POINTS[side]), np.polynomial.polynomial
+    points, polynomial = np.array(POINTS[side + count - 1]), np.polynomial.polynomial
     others = [np.delete(points, number) for number in range(len(points))]
     scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
     output = [*np.vander(points, side, True), np.eye(side)[-1]]
-    taps = [*np.vander(points, TAPS, True) / scales[:, None], np.eye(TAPS)[-1]]
+    taps = [*np.vander(points, count, True) / scales[:, None], np.eye(count)[-1]]
     image = [*[np.append(polynomial.polyfromroots(rest), 0) for rest in others], polynomial.polyfromroots(points)]
     return np.array(output).tolist(), np.array(taps).tolist(), np.array(image).tolist()
