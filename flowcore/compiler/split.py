@@ -4,30 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, loads, total
-from flowcore.symbolic.index import Axis, Guard, Index, position
+from flowcore.symbolic.index import Axis, Guard, Index, make_axes, position
 
 
-def split_fold(kernel: Kernel, chunk: int) -> tuple[Kernel, Kernel]:
-    """Return a kernel that folds each `chunk` steps of the outermost axis, and one that merges its totals.
+def split_fold(kernel: Kernel, *chunks: int) -> tuple[Kernel, Kernel]:
+    """Return a kernel that folds each `chunks` steps of the outermost axes, and one that merges its totals.
 
     The parts of a long fold with few results run in parallel, and round less than one long sum.
     """
     assert kernel.fold is not None
-    outer, *inner = kernel.fold.axes
-    part, within = Axis("part", -(-outer.size // chunk)), Axis(outer.name, chunk)
-    step = Index.of(part) * chunk + Index.of(within)
-    fold = kernel.substitute({outer: step}).fold
+    parts, within, steps = [], [], {}
+    for number, (outer, chunk) in enumerate(zip(kernel.fold.axes, chunks, strict=False)):
+        parts.append(Axis(f"part{number or ''}", -(-outer.size // chunk)))
+        within.append(Axis(outer.name, chunk))
+        steps[outer] = Index.of(parts[-1]) * chunk + Index.of(within[-1])
+    fold = kernel.substitute(steps).fold
     assert fold is not None
-    ragged = [Guard(step, outer.size)] if outer.size % chunk else []
-    fold = replace(fold, axes=(within, *inner) if chunk > 1 else tuple(inner), guards=(*fold.guards, *ragged))
+    ragged = [Guard(step, outer.size) for outer, step in steps.items() if step.high >= outer.size]
+    inner = (*[axis for axis in within if axis.size > 1], *kernel.fold.axes[len(chunks) :])
+    fold = replace(fold, axes=inner, guards=(*fold.guards, *ragged))
 
-    dtype, axes = fold.start.dtype, (part, *kernel.axes)
+    parts = [axis for axis in parts if axis.size > 1]
+    dtype, axes = fold.start.dtype, (*parts, *kernel.axes)
     totals = Buffer(tuple(axis.size for axis in axes), dtype)
     first = Kernel(f"{kernel.name}_parts", axes, ((Element(totals, position(axes)), total(dtype)),), fold)
 
-    each = Axis("r0", part.size)
-    merged = fold.merge(total(dtype), Element(totals, position((each, *kernel.axes))).load())
-    return first, replace(kernel, fold=Fold((each,), (), fold.start, merged, fold.merge))
+    each = make_axes("r", [axis.size for axis in parts])
+    merged = fold.merge(total(dtype), Element(totals, position((*each, *kernel.axes))).load())
+    return first, replace(kernel, fold=Fold(each, (), fold.start, merged, fold.merge))
 
 
 def split_strides(kernel: Kernel) -> list[Kernel] | None:

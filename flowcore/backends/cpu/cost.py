@@ -29,6 +29,8 @@ VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
 JUMP = 8
 """The operations that an access is worth if it does not follow on from the one before."""
 FEW_TERMS = 32
+ROW = 12
+"""The operations that a transposed vector is worth. Beyond its shuffles, later kernels often have to undo it."""
 FAR = 256
 """A fold whose vectors lie this many elements apart meets a new page, or the same few cache sets, at every step."""
 MAX_TILE_INSTRUCTIONS = 600
@@ -185,7 +187,7 @@ class _Estimate:
         """Cycles outside the fold. Scattered lanes come one by one, or a row of the tile at a time."""
         lanes, operations = self.lanes, float(self.outline.body)
         for _, scattered, row in self.ends:
-            operations += 1 if not scattered else 3 + lanes / tile[row] if row in tile else 2 * lanes
+            operations += 1 if not scattered else ROW + lanes / tile[row] if row in tile else 2 * lanes
         if self.lane_axis in self.fold:
             operations += 4 * math.log2(lanes)
         return self.results * operations / PER_CYCLE

@@ -15,7 +15,7 @@ from flowcore.dtypes import Shape, float32, is_float, widened
 from flowcore.symbolic.index import Axis, Index, Position, row_major, with_item
 
 WIDE = 32
-"""A convolution with this many filters has them in its lanes, so that a wide network keeps one layout throughout."""
+"""A convolution with more filters has them in its lanes, so that a wide network keeps one layout throughout."""
 MIN_REUSE = 32
 
 
@@ -97,7 +97,7 @@ def _candidates(kernel: Kernel, lanes: int) -> list[Axis]:
     wide = [
         axis
         for axis in axes
-        if axis.size >= WIDE and -axis.size % lanes <= axis.size / 4 and len(streamed(kernel.axes, dense, axis)) > 1
+        if axis.size > WIDE and -axis.size % lanes <= axis.size / 4 and len(streamed(kernel.axes, dense, axis)) > 1
     ]
     return wide or axes
 

@@ -21,9 +21,8 @@ from flowcore.backends.cpu.rows import Places, Rows
 from flowcore.backends.host import CACHE_LINE
 from flowcore.compiler.kernel import Element, Kernel, Layouts, loads, total
 from flowcore.compiler.plan import Code
-from flowcore.dtypes import bool_
 from flowcore.symbolic.index import Axis, Guard, Index
-from flowcore.symbolic.scalar import Scalar, select
+from flowcore.symbolic.scalar import Scalar
 
 MAX_BORDER = 7
 """The most passes that are cut off each end of a loop."""
@@ -124,9 +123,20 @@ class _Emitter:
         accumulators = [asm.variable(type_) for _ in points]
         for accumulator in accumulators:
             asm.do(f"store {type_} {literal(fold.start.detail, fold.start.dtype)}, ptr {accumulator}")
-        self._fold_loops(fold.axes, nest, self.guards, list(zip(points, accumulators, strict=True)))
+        axis, late = self.schedule.lane_axis, []
+        if axis in fold.axes and self.schedule.vectors(axis) == 1:
+            # A lane that is outside is so at every step, and can be cleared once, after the last.
+            late = [guard for guard in self.guards if guard.value.axes.intersection(fold.axes) == {axis}]
+        early = [guard for guard in self.guards if guard not in late]
+        self._fold_loops(fold.axes, nest, early, list(zip(points, accumulators, strict=True)))
         totals = [asm.fresh(f"load {type_}, ptr {accumulator}") for accumulator in accumulators]
-        return list(map(self._merge_lanes, totals)) if self.schedule.lane_axis in fold.axes else totals
+        if axis not in fold.axes:
+            return totals
+        nest = nest._replace(values={**nest.values, axis: Index.of(self.lane)})
+        for number, places in enumerate(points):
+            point = self._point(nest, places, self.lane)
+            totals[number] = point.where(late, totals[number], point.formula(fold.start, {}), fold.start.dtype)
+        return list(map(self._merge_lanes, totals))
 
     def _fold_loops(
         self, axes: Sequence[Axis], nest: _Nest, guards: list[Guard], tile: list[tuple[Places, str]]
@@ -148,18 +158,14 @@ class _Emitter:
         fold, asm = self.kernel.fold, self.asm
         assert fold is not None
         type_ = vector_type(fold.start.dtype, self.lane.size)
-        inside, new, old = Scalar("given", bool_), total(fold.start.dtype), total(fold.start.dtype)
         for places, accumulator in tile:
             point = self._point(nest, places, self.lane)
             point.reloads = self.kernel.is_contraction and bool(guards)
-            bound = [guard.substitute(point.values) for guard in guards]
-            if any(guard.never for guard in bound):
+            if any(guard.substitute(point.values).never for guard in guards):
                 continue
             before = asm.fresh(f"load {type_}, ptr {accumulator}")
             after = point.evaluate(self.kernel.step, _totals(self.kernel.step, before))[fold.step]
-            if not all(guard.always for guard in bound):
-                after = point.formula(select(inside, new, old), {inside: point.mask(bound), new: after, old: before})
-            asm.do(f"store {type_} {after}, ptr {accumulator}")
+            asm.do(f"store {type_} {point.where(guards, after, before, fold.start.dtype)}, ptr {accumulator}")
         self._prefetch(nest, [places for places, _ in tile], loads(self.kernel.step))
 
     def _prefetch(self, nest: _Nest, points: list[Places], elements: Sequence[Element]) -> None:

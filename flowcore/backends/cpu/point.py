@@ -45,6 +45,14 @@ class Point:
     def formula(self, result: Scalar, given: Mapping[Scalar, str]) -> str:
         return self.evaluate(walk([result]), given)[result]
 
+    def where(self, guards: Sequence[Guard], inside: str, outside: str, dtype: DType) -> str:
+        """Choose between two registers, by guards on the kernel's axes."""
+        bound = [guard.substitute(self.values) for guard in guards]
+        if all(guard.always for guard in bound):
+            return inside
+        type_ = vector_type(dtype, self.width)
+        return self.asm.value(f"select <{self.width} x i1> {self.mask(bound)}, {type_} {inside}, {type_} {outside}")
+
     def mask(self, guards: Sequence[Guard]) -> str:
         """The lanes in which the guards, already in terms of counters, all hold."""
         lanes = self.lanes if any(self.lane in guard.value.axes for guard in guards) else self.lanes[:1]
@@ -85,14 +93,12 @@ class Point:
             self._store_lanes(element, register, across)
 
     def _store_lanes(self, element: Element, register: str, guards: Sequence[Guard]) -> None:
-        layout, dtype = self.layouts[element.buffer], element.buffer.dtype
+        dtype = element.buffer.dtype
         offset, type_ = element.at[0], memory_type(dtype)
         vector = f"<{self.width} x {type_}>"
         if dtype.kind == "b":
             register = self.asm.value(f"zext {vector_type(dtype, self.width)} {register} to {vector}")
-        # A blocked layout has room for the lanes past the end of its last block.
-        ends = [layout.shape[layout.lane_dim]] if layout.lane_dim is not None and layout.lanes == self.width else []
-        if offset.stride(self.lane) == 1 and all(guard.size in ends for guard in guards):
+        if offset.stride(self.lane) == 1 and self._is_whole_block(element, guards):
             address = self.address(element.buffer, offset.substitute(self.lanes[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return
@@ -100,6 +106,12 @@ class Point:
             with self.asm.when(self.condition([guard.substitute(lane) for guard in guards])):
                 value = self.asm.value(f"extractelement {vector} {register}, i32 {number}")
                 self.asm.do(f"store {type_} {value}, ptr {self.address(element.buffer, offset.substitute(lane))}")
+
+    def _is_whole_block(self, element: Element, across: Sequence[Guard]) -> bool:
+        """Whether the guards only cut a block short. A blocked layout has room for the lanes past its end."""
+        layout = self.layouts[element.buffer]
+        end = layout.shape[layout.lane_dim] if layout.lane_dim is not None and layout.lanes == self.width else None
+        return all(guard.size == end and guard.value % self.width == Index.of(self.lane) for guard in across)
 
     def _emit(self, scalar: Scalar, arguments: list[str]) -> str:
         match scalar.instruction:
@@ -153,7 +165,8 @@ class Point:
             )
 
         vector, lanes = f"<{self.width} x {type_}>", self.lanes
-        stride = None if any(self.lane in guard.value.axes for guard in guards) else offset.stride(self.lane)
+        across = [guard for guard in guards if self.lane in guard.value.axes]
+        stride = offset.stride(self.lane) if self._is_whole_block(element, across) else None
         if stride == 1:
             register = read(vector, lanes[0])
         else:

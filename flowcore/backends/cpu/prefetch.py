@@ -18,6 +18,9 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
         elements = [
             e for e in loads(kernel.step) if inner.size < LONG_RUN or not 0 < (e.at[0].stride(inner) or 0) <= 16
         ]
+        # Vectors that a window slides over would be asked for again at every step.
+        slides = {e for e in elements for a in kernel.axes if e.at[0].stride(a) == abs(e.at[0].stride(inner) or 0) > 0}
+        elements = [e for e in elements if e not in slides or schedule.lane_axis not in e.axes]
     else:
         elements = kernel.ends if len(kernel.ends) > MANY_STREAMS else []
     found = {}

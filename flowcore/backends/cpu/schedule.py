@@ -1,6 +1,6 @@
 """Fits kernels to the CPU, in running order: each takes its inputs as they lie, and lays out its results."""
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,15 +9,19 @@ from flowcore.backends.cpu.addresses import addressed
 from flowcore.backends.cpu.cost import Schedule
 from flowcore.backends.cpu.lanes import Choice, blocked, choices, layout_for
 from flowcore.backends.cpu.target import Target
-from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
+from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts
 from flowcore.compiler.split import split_fold, split_groups, split_strides
 from flowcore.symbolic.index import Axis, make_axes, position
+
+HORIZON = 16
+"""How many kernels ahead the effect of a layout is followed."""
 
 
 def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> Iterator[tuple[Kernel, Schedule]]:
     """Yield the kernels that do the work of `kernels`, and add the layouts of the buffers that they write."""
     scheduler = _Scheduler(kernels, layouts, target)
-    return (pair for kernel in kernels for pair in scheduler.fit(kernel))
+    for scheduler.next, kernel in enumerate(kernels, 1):
+        yield from scheduler.fit(kernel)
 
 
 class _Scheduler:
@@ -25,10 +29,7 @@ class _Scheduler:
         self.layouts, self.target = layouts, target
         self.packed: dict[tuple[Element, Layout], Buffer] = {}
         self.paired: pairs.Copies = {}
-        self.maps_reading: dict[Buffer, list[Kernel]] = defaultdict(list)
-        for kernel in kernels:
-            for buffer in dict.fromkeys(element.buffer for element in loads(kernel.body) if not kernel.fold):
-                self.maps_reading[buffer].append(kernel)
+        self.kernels, self.next = kernels, 0
 
     def fit(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
         if parts := split_strides(kernel) or winograd.rewrite(kernel, self.layouts, self.target.vector_bytes // 4):
@@ -53,8 +54,8 @@ class _Scheduler:
         kernel = addressed(kernel, self.layouts).substitute(chosen.merged) if chosen.merged else kernel
         kernel = replace(kernel, axes=chosen.axes, fold=kernel.fold and replace(kernel.fold, axes=chosen.fold))
         kernel = addressed(kernel, self.layouts, chosen.lane_axis)
-        if chunk := tasks.chunk(kernel, chosen):
-            yield from self._in_parts(kernel, chosen, chunk)
+        if chunks := tasks.chunks(kernel, chosen):
+            yield from self._in_parts(kernel, chosen, chunks)
         else:
             yield kernel, chosen
 
@@ -74,17 +75,24 @@ class _Scheduler:
         return min([best, *close], key=lambda choice: choice.cycles + self._aftermath(choice)) if close else best
 
     def _aftermath(self, choice: Choice) -> float:
-        """The cycles of the maps that read a contraction's result, if it is laid out this way."""
-        layouts = ChainMap(choice.layouts, self.layouts)
-        readers = [reader for buffer in choice.layouts for reader in self.maps_reading[buffer]]
-        return sum(min(option.cycles for option in choices(reader, layouts, self.target)) for reader in readers)
+        """The cycles of the kernels that a contraction's result flows through, as far as the next contraction."""
+        layouts, cycles = dict(choice.layouts), 0.0
+        for kernel in self.kernels[self.next : self.next + HORIZON]:
+            if not layouts.keys().isdisjoint(kernel.buffers):
+                options = choices(split_groups(kernel), ChainMap(layouts, self.layouts), self.target)
+                best = min(options, key=lambda option: option.cycles)
+                layouts, cycles = layouts | best.layouts, cycles + best.cycles
+                if kernel.is_contraction:
+                    break
+        return cycles
 
-    def _in_parts(self, kernel: Kernel, chosen: Schedule, chunk: int) -> Iterator[tuple[Kernel, Schedule]]:
-        first, rest = split_fold(kernel, chunk)
+    def _in_parts(self, kernel: Kernel, chosen: Schedule, chunks: list[int]) -> Iterator[tuple[Kernel, Schedule]]:
+        first, rest = split_fold(kernel, *chunks)
         totals, axis = first.stores[0][0], chosen.lane_axis
         self.layouts[totals.buffer] = layout_for(totals, axis, chosen.lanes)
         first = replace(first, stores=addressed(first, self.layouts, axis).stores)
-        yield first, replace(chosen, lane_axis=Axis(axis.name, chunk)) if axis and axis == chosen.fold[0] else chosen
+        cut = {old: Axis(old.name, chunk) for old, chunk in zip(chosen.fold, chunks, strict=False)}
+        yield first, replace(chosen, lane_axis=axis and cut.get(axis, axis))
         yield from self.fit(rest)
 
 

@@ -16,10 +16,10 @@ MIN_PART_LENGTH, MAX_PART_LENGTH = 256, 2048
 MIN_BLOCK_PASSES = 8
 
 
-def chunk(kernel: Kernel, schedule: Schedule) -> int | None:
-    """How many steps of the fold's outermost axis make one part, or None if it is better left whole."""
-    if not (kernel.fold and kernel.fold.axes):
-        return None
+def chunks(kernel: Kernel, schedule: Schedule) -> list[int]:
+    """How many steps of the fold's outermost axes make one part. There are none if it is better left whole."""
+    if not kernel.fold:
+        return []
     buffers = {element.buffer for element in loads(kernel.step)}
     steps = math.prod(map(schedule.vectors, kernel.fold.axes))
     parts = min(
@@ -27,11 +27,13 @@ def chunk(kernel: Kernel, schedule: Schedule) -> int | None:
         steps // MIN_PART_LENGTH,
         sum(buffer.size for buffer in buffers) // (8 * kernel.size),
     )
-    if parts < 2:
-        return None
-    outer = kernel.fold.axes[0]
-    vectors = -(-schedule.vectors(outer) // parts)
-    return vectors * schedule.width(outer) if vectors < schedule.vectors(outer) else None
+    found = []
+    for axis in kernel.fold.axes:
+        if parts < 2:
+            break
+        found.append(min(-(-schedule.vectors(axis) // parts) * schedule.width(axis), axis.size))
+        parts //= schedule.vectors(axis)
+    return found
 
 
 def shares(kernel: Kernel, schedule: Schedule) -> dict[Axis, int]:
