@@ -29,6 +29,8 @@ VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
 JUMP = 8
 """The operations that an access is worth if it does not follow on from the one before."""
 FEW_TERMS = 32
+WITHOUT_LANES = 3
+"""A scalar loop through blocked buffers fetches a cache line for each element, so it should not win a near tie."""
 ROW = 12
 """The operations that a transposed vector is worth. Beyond its shuffles, later kernels often have to undo it."""
 FAR = 256
@@ -188,6 +190,8 @@ class _Estimate:
         lanes, operations = self.lanes, float(self.outline.body)
         for _, scattered, row in self.ends:
             operations += 1 if not scattered else ROW + lanes / tile[row] if row in tile else 2 * lanes
+        if self.lane_axis is None:
+            operations *= WITHOUT_LANES
         if self.lane_axis in self.fold:
             operations += 4 * math.log2(lanes)
         return self.results * operations / PER_CYCLE

@@ -60,11 +60,7 @@ def _windows(kernel: Kernel, image: Element, other: Element) -> Iterator[_Window
     assert kernel.fold is not None
     indices = [*image.at, *[guard.value for guard in kernel.fold.guards]]
     for summed, kept in itertools.product(kernel.fold.axes, kernel.axes):
-        long, short = (
-            (kept, summed)
-            if summed.size in SIDES and (summed.size <= kept.size or kept.size not in SIDES)
-            else (summed, kept)
-        )
+        short, long = sorted((summed, kept), key=lambda axis: (axis.size not in SIDES, axis.size))
         if short.size in SIDES and {long, short} <= image.axes and summed in other.axes and kept not in other.axes:
             for step in (1, -1):
                 along = {long: Index.of(long) - Index.of(short) * step}
