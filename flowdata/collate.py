@@ -140,11 +140,13 @@ class Collator:
 def _tensors_and_ints(samples: Sequence[Any]) -> list[Any] | None:
     """Collate the usual torch sample, a tuple of tensors and labels, at once. Mistakes take the long way."""
     torch, first = sys.modules.get("torch"), samples[0]
-    if not torch or type(first) is not tuple or not {torch.Tensor} <= set(map(type, first)) <= {torch.Tensor, int}:
+    if not torch or type(first) is not tuple or {int, *map(type, first)} != {int, torch.Tensor}:
         return None
     try:
-        columns = zip(*samples, strict=True)
-        return [torch.from_numpy(np.array(each)) if type(each[0]) is int else torch.stack(each) for each in columns]
+        batch = []
+        for column in zip(*samples, strict=True):
+            batch.append(torch.from_numpy(np.array(column)) if type(column[0]) is int else torch.stack(column))
+        return batch
     except (RuntimeError, TypeError, ValueError):
         return None
 

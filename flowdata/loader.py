@@ -334,28 +334,28 @@ class LoaderIterator:
     def _finish(self, reply: Reply) -> Any:
         loader, stats = self._loader, self._stats
         batch, reply.batch = reply.batch, None  # The epoch still holds the reply, and must not pin the batch.
-        start = perf_counter()
         try:
             if reply.error:
                 raise reply.error
-            if loader.to:
-                batch = map_arrays(loader.to, batch)
-            if self._pins:
-                batch = _pin(batch)
-            moved = perf_counter()
+            if loader.to or self._pins:
+                start = perf_counter()
+                batch = map_arrays(loader.to, batch) if loader.to else batch
+                batch = _pin(batch) if self._pins else batch
+                reply.transfer += perf_counter() - start
             if loader.batch_transform:
-                seed = mix(*reply.place, reply.salt, "batch_transform")
+                start, seed = perf_counter(), mix(*reply.place, reply.salt, "batch_transform")
                 with draws_at(reply.place, reply.size, "batch_transform", lambda: reply.salt).active():
                     batch = self._generators.borrow(seed, loader.batch_transform, batch)
+                reply.transform += perf_counter() - start
         except StopIteration as error:
             raise RuntimeError("DataLoader: user code raised StopIteration, which would cut the epoch short") from error
         finally:
             reply.error = None  # Else its traceback and this frame would keep each other, and the workers, alive.
         stats.batches += 1
         stats.read += reply.read
-        stats.transform += reply.transform + perf_counter() - moved
+        stats.transform += reply.transform
         stats.collate += reply.collate
-        stats.transfer += reply.transfer + moved - start
+        stats.transfer += reply.transfer
         return batch
 
     def _abandon(self) -> None:

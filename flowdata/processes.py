@@ -197,9 +197,7 @@ def _serve(parcel: Parcel, identity: tuple[int, int, int], line: Connection) -> 
     _die_with_parent()
     lender = Lender(line)
     info = WorkerInfo(*identity, recipe.dataset)
-    Generators({}).seed(info.seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(info.seed)  # `worker_init_fn` may read `torch.initial_seed()`.
+    Generators({}).seed(info.seed)  # `worker_init_fn` may read it back as `torch.initial_seed()`.
     read, torch_knows = None, False
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

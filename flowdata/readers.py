@@ -28,6 +28,8 @@ from flowdata.stats import TransformProbe
 
 Venue = Literal["inline", "thread", "process"]
 
+_INTEGERS = int, np.integer
+
 
 class Recipe(NamedTuple):
     """The loader's arguments that a worker needs."""
@@ -171,6 +173,8 @@ class IndexReader(Reader):
         self._seeds_whole = self._whole is not None and needs_seeding(self.dataset)
         self._bulk = recipe.batched and has_bulk_reader(self.dataset)
         self._searched_twice, self._had_torch = False, "torch" in sys.modules
+        self._last: object = None
+        """Small samples are freed only when the next are about to be made, so that malloc hands their blocks on."""
 
     @cached_property
     def generators(self) -> Generators:
@@ -182,7 +186,8 @@ class IndexReader(Reader):
 
     def fill(self, reply: Reply, job: IndexJob) -> None:
         reply.size = len(job.indices)
-        reply.salt = _number_of(job.indices[0]) if reply.size else 0
+        if reply.size:
+            reply.salt = _number_of(job.indices.item(0) if type(job.indices) is np.ndarray else job.indices[0])
         failure = None if self._whole is None or self._seeds_whole else self._load_whole(reply, job)
         if reply.has_batch:
             return
@@ -231,8 +236,12 @@ class IndexReader(Reader):
         samples: list[Any] = []
         reply.skipped = ()
         try:
-            if not (bulk or failure or self.recipe.skip_errors) and self._large is False:
-                return [dataset[key] for scope.row, key in enumerate(keys)]
+            if self._large is False and not (bulk or failure or self.recipe.skip_errors):
+                self._last = None
+                for scope.row, key in enumerate(keys):
+                    samples.append(dataset[key])
+                self._last = self.stacks and samples
+                return samples
             for scope.row, key in enumerate(keys):
                 try:
                     samples.append(self.place(collator, dataset.__getitems__([key])[0] if bulk else dataset[key]))
@@ -254,8 +263,7 @@ def _keys(indices: Any) -> list[Any]:
 
 def _number_of(key: Any) -> int:
     """Return an index as an int64, and any other key as a checksum that is the same in every process."""
-
-    if isinstance(key, (int, np.integer)) and (number := int(key)).bit_length() < 64:
+    if isinstance(key, _INTEGERS) and (number := int(key)).bit_length() < 64:
         return number
     numbers = as_numbers(key) if isinstance(key, list) else None
     return checksum(map_leaves(_spelled, key) if numbers is None else numbers)

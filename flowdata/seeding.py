@@ -27,6 +27,7 @@ _python: Any = random._inst  # The generator behind the functions of `random`.
 _legacy: Any = np.random.mtrand  # Home of NumPy's global generator, `_rand`.
 _LONG = 64  # A container longer than this is searched only if its first item holds a generator.
 _DEEP = 24
+_MASK = 2**64 - 1
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
 _OURS = frozenset({"flowcore", "flowdata", "flowvision"})
 
@@ -42,8 +43,8 @@ class Place(NamedTuple):
         """Hash the place and `salt` to 53 bits. It is `mix`'s quicker cousin, for use on every batch."""
         seed, epoch, position = self
         total = seed * 0x9E3779B97F4A7C15 + epoch * 0xD1B54A32D192ED03 + position * 0x8CB92BA72F3D8DD7
-        total = (total + salt * 0xAEF17502108EF2D9) % 2**64
-        return (total ^ total >> 31) * 0xBF58476D1CE4E5B9 % 2**64 >> 11
+        total = (total + salt * 0xAEF17502108EF2D9) & _MASK
+        return ((total ^ total >> 31) * 0xBF58476D1CE4E5B9 & _MASK) >> 11
 
 
 def mix(*parts: int | str) -> int:
@@ -104,10 +105,33 @@ _PYTHON_TWISTER = _memory_of(_python, _random.Random)
 _NUMPY_SPARE = _memory_of(_legacy._rand, np.random.RandomState)[_find_spare_normal()]
 _WORDS = 624  # A twister is this many words and a position: Python's has it before them, and NumPy's after.
 _PYTHON_WORDS = _PYTHON_TWISTER.cast("I")[: _WORDS + 1]
+_NOISE = np.random.PCG64(0).random_raw(_WORDS + 1)  # NumPy promises that this stream never changes.
 
 
 def _words_of(twister: np.random.MT19937) -> memoryview:
     return memoryview((ctypes.c_uint32 * (_WORDS + 1)).from_address(twister.ctypes.state_address)).cast("B").cast("I")
+
+
+class _Filler:
+    """Fills both twisters for a seed: fixed noise times an odd hash of the seed, each half folded into the next.
+
+    Their own seeding goes word by word and takes as long as loading a small batch, and NumPy's takes only 32 bits.
+    """
+
+    def __init__(self, twister: np.random.MT19937) -> None:
+        self._factor, self._products = np.zeros((), np.uint64), np.empty_like(_NOISE)
+        halves = self._products.view(np.uint32)
+        folded = np.empty(len(halves), np.uint32)
+        self._fold = functools.partial(np.bitwise_xor, halves[:-2], halves[1:-1], folded[1:-1])
+        folded[0] = folded[-1] = _WORDS
+        self._first, self._second = folded[: _WORDS + 1].data, folded[_WORDS + 1 :].data
+        self._numpys_words = _words_of(twister)
+
+    def fill(self, seed: int) -> None:
+        self._factor[()] = (seed * 2 + 1) * 0x9E3779B97F4A7C15 & _MASK
+        np.multiply(_NOISE, self._factor, self._products)
+        self._fold()
+        _PYTHON_WORDS[:], self._numpys_words[:] = self._first, self._second
 
 
 class Generators:
@@ -115,19 +139,15 @@ class Generators:
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         self.held = held
-        self._twister, self._source = np.random.MT19937(0), np.random.PCG64(0)
-        self._words, self._start = _words_of(self._twister), self._source.state
+        self._twister = np.random.MT19937(0)
+        self._fill = _Filler(self._twister).fill
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Generators, (self.held,)
 
     def seed(self, seed: int) -> None:
-        """Two twisters are filled from a quicker generator. Their own seeding is slower, and NumPy's takes 32 bits."""
-        self._start["state"]["state"] = seed
-        self._source.state = self._start
-        words = self._source.random_raw(_WORDS + 1).data.cast("B").cast("I")
-        words[0] = words[-1] = _WORDS
-        _PYTHON_WORDS[:], self._words[:], _python.gauss_next = words[: _WORDS + 1], words[_WORDS + 1 :], None
+        self._fill(seed)
+        _python.gauss_next = None
         _legacy.set_bit_generator(self._twister)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed & 0xFFFFFFFF)

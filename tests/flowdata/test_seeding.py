@@ -182,3 +182,14 @@ def test_seeding_leaves_both_twisters_whole_and_unrelated():
     assert (drawn[0] == drawn[3]).all()
     assert np.unique(drawn[:3]).size == drawn[:3].size
     assert abs(np.bitwise_count(drawn).mean() - 16) < 0.2
+
+
+def test_neighbouring_seeds_give_independent_bits():
+    def first_words():
+        return [random.getrandbits(32), random.getrandbits(32), *np.random.randint(2**32, size=2, dtype=np.int64)]
+
+    generators, count = Generators({}), 4096
+    words = np.array([generators.borrow(seed, first_words) for seed in range(count + 1)], np.uint32)
+    signs = np.unpackbits(words.view(np.uint8), 1) * 2.0 - 1
+    pairs = np.hstack([signs[1:], signs[:-1], np.ones((count, 1))])
+    assert abs(pairs.T @ pairs - count * np.eye(257)).max() < 5.5 * count**0.5
