@@ -8,15 +8,18 @@ import importlib
 import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.measure import Job, race, report
+from benchmarks.photos import drain
 from flowdata import draws
 
 Steps = Callable[[Any], list[Any]]
@@ -139,7 +142,7 @@ def cell(ours: Job, theirs: list[Job], count: int) -> str:
             job()
             samples.append(time.process_time() - start)
     mine, *others = (statistics.median(samples[1:]) for samples in times)
-    return f"{mine / count * 1e6:>11.1f} {min(others) / mine:>6.1f}x"
+    return f"{mine / count * 1e6:>11.1f} {min(others) / mine:>6.2f}x"
 
 
 def table_row(name: str) -> list[str]:
@@ -173,22 +176,46 @@ def table_row(name: str) -> list[str]:
             continue
         whole = partial(mine, batch) if count == BATCH else partial(ours.apply_to_each, mine, batch.__getitem__, count)
         cells.append(cell(whole, [*on_pictures, one_by_one(pipeline(v2, side), tensors, torch.stack)], count))
-    return cells
+    return cells if name == "ToPILImage" else [*cells, in_loaders(*[pipeline(T, 224) for T in (ours, v1, v2)])]
+
+
+def in_loaders(ours: Any, v1: Any, v2: Any) -> str:
+    """Time a folder of JPEGs through each library's loader. v2 also gets tensors from its own decoder."""
+    import torch
+    import torchvision
+
+    import flowdata
+    from flowvision.datasets import ImageFolder
+
+    with tempfile.TemporaryDirectory() as root:
+        Path(root, "all").mkdir()
+        for number, image in enumerate(batch := images(16, 375, 500)):
+            Image.fromarray(image).save(Path(root, "all", f"{number}.jpg"))
+        theirs, decode = torchvision.datasets.ImageFolder, torchvision.io.decode_image
+        peers = theirs(root, v1), theirs(root, v2), theirs(root, v2, loader=decode)
+        loaders = [flowdata.DataLoader(ImageFolder(root, ours), 8), *[torch.utils.data.DataLoader(d, 8) for d in peers]]
+        mine, *others = (partial(drain, loader) for loader in loaders)
+        return cell(mine, others, len(batch))
 
 
 def mixing_row(name: str) -> list[str]:
+    """Time it as the others are, after the conversion to floats and the stacking, or `alone` on a finished batch."""
     import torch
-    from torchvision.transforms import v2
+    from torchvision.transforms import ToTensor, v2
 
     from flowvision import transforms as ours
 
-    cells = []
-    for batch in (images(BATCH, 32, 32), images(32, 224, 224)):
-        arrays = ours.ToTensor()(batch), np.arange(len(batch)) % 10
-        theirs = partial(getattr(v2, name)(num_classes=10), *map(torch.from_numpy, arrays))
-        text = cell(partial(getattr(ours, name)(num_classes=10), *arrays), [theirs], len(batch))
-        cells += [" " * len(text), text]
-    return cells
+    def timed(batch: np.ndarray) -> str:
+        mine, theirs = (getattr(T, name.split()[0])(num_classes=10) for T in (ours, v2))
+        pictures, arrays = list(map(Image.fromarray, batch)), (ours.ToTensor()(batch), np.arange(len(batch)) % 10)
+        tensors = list(map(torch.from_numpy, arrays))
+        if name.endswith("alone"):
+            return cell(partial(mine, *arrays), [partial(theirs, *tensors)], len(batch))
+        peer = [lambda: theirs(torch.stack(list(map(ToTensor(), pictures))), tensors[1])]
+        return cell(lambda: mine(ours.ToTensor()(batch), arrays[1]), peer, len(batch))
+
+    texts = map(timed, (images(BATCH, 32, 32), images(32, 224, 224)))
+    return [each for text in texts for each in (" " * len(text), text)]
 
 
 def main() -> None:
@@ -198,11 +225,12 @@ def main() -> None:
     for name, (dataset, steps, target) in LOADERS.items():
         if wanted(f"loader {name}"):
             race_loaders(name, dataset, steps, target)
-    rows = {**dict.fromkeys(TRANSFORMS, table_row), "MixUp": mixing_row, "CutMix": mixing_row}
+    rows = dict.fromkeys(TRANSFORMS, table_row)
+    rows |= dict.fromkeys(["MixUp", "CutMix", "MixUp alone", "CutMix alone"], mixing_row)
     if names := [name for name in rows if wanted(f"table {name}")]:
         importlib.import_module("torch").set_num_threads(1)  # As in a loader's worker.
         print("Microseconds an image on one core, with ToTensor, and the ratio to the faster of torchvision v1 and v2")
-        headings = "32x32, single", "32x32, batched", "500x375, single", "500x375, batched"
+        headings = "32x32, single", "32x32, batched", "500x375, single", "500x375, batched", "500x375, from JPEGs"
         print(" " * 24, *(f"{heading:>19}" for heading in headings))
         for name in names:
             print(f"{name:<24}", *rows[name](name), flush=True)

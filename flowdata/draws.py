@@ -7,6 +7,7 @@ draws it has made. Nothing is hashed until something draws.
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,61 +19,77 @@ Words = NDArray[np.uint64]
 
 _STEP = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
-_FEW = 24  # Up to this many numbers of one sample, Python's integers are quicker than NumPy's calls.
+_FEW = 32  # Up to this many numbers of one sample, Python's integers are as quick as NumPy's calls.
+_TABLED = 128
 _scope: ContextVar["Scope | None"] = ContextVar("draws", default=None)
 
 
-class Draws:
-    """The streams of some samples. `start` gives their first states, and is called when they are first needed."""
-
-    __slots__ = ("_count", "_lock", "_root", "_rows", "_start", "_states")
+class _Streams:
+    """How far some samples have drawn. `start` gives their first states, and is called when they are first needed."""
 
     def __init__(self, count: int, start: Callable[[], Words]) -> None:
-        self._count, self._start, self._lock = count, start, threading.Lock()
-        self._states: Words | None = None
-        self._root: Draws | None = None
-        self._rows: Any = slice(None)
+        self.used, self._start = np.zeros(count, np.uint64), start
+        self._lock = threading.Lock()  # Threads may share out a batch.
+        self._first: Words | None = None
+        self._table = np.empty((count, 0))
+
+    def words(self, rows: Any, columns: int) -> Words:
+        with self._lock:
+            states = self._started()[rows] + self.used[rows] * _STEP
+            self.used[rows] += columns
+        return _following(states, columns)
+
+    def uniform_of_one(self, row: int, columns: int) -> NDArray[np.float64]:
+        """The samples of a batch draw alike, so the first to need some numbers makes them for all."""
+        with self._lock:
+            first, used = self._started(), self.used.item(row)
+            self.used[row] = end = used + columns
+            if end > self._table.shape[1] and len(first) > 1 and end <= _TABLED:
+                self._table = _uniform(_following(first, 2 * end))
+            if end <= self._table.shape[1]:
+                return self._table[row : row + 1, used:end].copy()
+        steps = range(used + 1, end + 1)
+        return np.array([[(_scramble_one(first.item(row) + step * _STEP) >> 11) * 2.0**-53 for step in steps]])
+
+    def _started(self) -> Words:
+        if self._first is None:
+            self._first = self._start()
+        return self._first
+
+
+class Draws:
+    """The streams of some samples: all of `streams`, one of them, or those at an array of rows."""
+
+    __slots__ = ("_rows", "_streams")
+
+    def __init__(self, streams: _Streams, rows: int | NDArray[np.intp] | None = None) -> None:
+        self._streams, self._rows = streams, 0 if rows is None and len(streams.used) == 1 else rows
 
     def __len__(self) -> int:
-        return self._count
+        return 1 if isinstance(self._rows, int) else len(self._streams.used if self._rows is None else self._rows)
 
     def uniform(self, columns: int) -> NDArray[np.float64]:
         """Return each sample's next `columns` numbers in [0, 1), as one row."""
-        if self._count == 1 and columns <= _FEW:
-            return np.array([[(word >> 11) * 2.0**-53 for word in self._next_of_one(columns)]])
-        return (self._next_words(columns) >> 11) * 2.0**-53
+        if isinstance(self._rows, int) and columns <= _FEW:
+            return self._streams.uniform_of_one(self._rows, columns)
+        return _uniform(self._next_words(columns))
 
     def select(self, rows: Any) -> "Draws":
         """Return the samples at `rows`, an index array or a slice. What they draw there is used up here too."""
-        chosen = (np.arange(self._count) if self._root is None else self._rows)[rows]
-        part = Draws(len(chosen), self._start)
-        part._root, part._rows = self if self._root is None else self._root, chosen
-        return part
+        return Draws(self._streams, self._listed()[rows])
 
     def active(self) -> "Scope":
         """Return a context in which `current` gives these draws, in this thread."""
         return Scope(lambda: self)
 
+    def _one(self, row: int) -> "Draws":
+        return Draws(self._streams, row if self._rows is None else self._listed().item(row))
+
+    def _listed(self) -> NDArray[np.intp]:
+        return np.arange(len(self)) if self._rows is None else np.atleast_1d(self._rows)
+
     def _next_words(self, columns: int) -> Words:
-        root = self if self._root is None else self._root
-        with root._lock:  # Threads that share out a batch must agree on one array of states.
-            states = root._started()
-            steps = states[self._rows, None] + np.arange(columns + 1, dtype=np.uint64) * _STEP
-            states[self._rows] = steps[:, -1]
-        return _scramble(steps[:, 1:])
-
-    def _next_of_one(self, columns: int) -> list[int]:
-        root, row = (self, 0) if self._root is None else (self._root, self._rows.item())
-        with root._lock:
-            states = root._started()
-            state = states.item(row)
-            states[row] = (state + columns * _STEP) & _MASK
-        return [_scramble_one(state + step * _STEP) for step in range(1, columns + 1)]
-
-    def _started(self) -> Words:
-        if self._states is None:
-            self._states = self._start()
-        return self._states
+        return self._streams.words(slice(None) if self._rows is None else self._listed(), columns)
 
 
 class Scope:
@@ -102,13 +119,13 @@ def current(count: int) -> Draws:
     loader they follow from torch's global generator if torch is imported, else from NumPy's.
     """
     if (scope := _scope.get()) is None:
-        return Draws(count, lambda: _spread(draw_seed(), 0, count))
+        return Draws(_Streams(count, lambda: _spread(draw_seed(), 0, count)))
     if scope.draws is None:
         scope.draws = scope.make()
-    draws = scope.draws if scope.row is None else scope.draws.select(slice(scope.row, scope.row + 1))
+    draws = scope.draws if scope.row is None else scope.draws._one(scope.row)
     if len(draws) == count:
         return draws
-    return Draws(count, lambda: _spread(int(draws._next_words(1).sum()), 0, count))
+    return Draws(_Streams(count, lambda: _spread(int(draws._next_words(1).sum()), 0, count)))
 
 
 def bookmark() -> Callable[[], None]:
@@ -117,9 +134,9 @@ def bookmark() -> Callable[[], None]:
         return lambda: None
     if scope.draws is None:
         scope.draws = scope.make()
-    root = scope.draws if scope.draws._root is None else scope.draws._root
-    saved = root._started().copy()
-    return lambda: np.copyto(root._started(), saved)
+    streams = scope.draws._streams
+    streams._started()  # Starting may draw from something else, which is bookmarked too.
+    return partial(np.copyto, streams.used, streams.used.copy())
 
 
 def draws_at(place: Place, count: int, purpose: str, indices: Callable[[], Any]) -> Draws:
@@ -129,13 +146,21 @@ def draws_at(place: Place, count: int, purpose: str, indices: Callable[[], Any])
         by_position = _spread(mix(place.seed, place.epoch, purpose), place.position, count)
         return _scramble(by_position ^ np.asarray(indices(), np.int64).view(np.uint64))
 
-    return Draws(count, start)
+    return Draws(_Streams(count, start))
 
 
 def _spread(seed: int, first: int, count: int) -> Words:
     if count == 1:
         return np.array([_scramble_one(seed + (first + 1) * _STEP)], np.uint64)
     return _scramble(np.arange(first + 1, first + count + 1, dtype=np.uint64) * _STEP + seed)
+
+
+def _following(states: Words, count: int) -> Words:
+    return _scramble(states[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _STEP)
+
+
+def _uniform(words: Words) -> NDArray[np.float64]:
+    return (words >> 11) * 2.0**-53
 
 
 def _scramble(words: Any) -> Words:

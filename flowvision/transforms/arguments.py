@@ -25,6 +25,8 @@ class InterpolationMode(Enum):
     HAMMING = "hamming"
     LANCZOS = "lanczos"
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, several times for each image.
+
 
 Interpolation: TypeAlias = Enum | int | str
 """Our mode, torchvision's, Pillow's constant or the name."""

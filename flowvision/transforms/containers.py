@@ -8,7 +8,7 @@ import numpy as np
 
 from flowvision.transforms import foreign
 from flowvision.transforms.arguments import numbers_of, probability_of
-from flowvision.transforms.base import Images, Transform, branch, is_ours, uniform_for
+from flowvision.transforms.base import Images, Transform, below, branch, is_ours, uniform_for
 from flowvision.transforms.forms import FloatPixels
 from flowvision.transforms.pixels import Normalize, ToNormalized, ToTensor
 from flowvision.transforms.planes import Rows
@@ -64,7 +64,7 @@ class Compose(_Container):
 
     @property
     def columns(self) -> int:
-        return sum(step.columns for step in self.transforms)
+        return _columns_of(self.transforms)
 
     @property
     def float_pixels(self) -> FloatPixels:  # type: ignore[override]
@@ -92,7 +92,7 @@ class _Choice(_Container):
 
     @property
     def columns(self) -> int:
-        return 1 + max(sum(step.columns for step in steps) for steps in self.branches())
+        return 1 + max(map(_columns_of, self.branches()))
 
     @property
     def takes_batches(self) -> bool:
@@ -144,8 +144,14 @@ class RandomChoice(_Choice):
         return [[step] for step in self.transforms]
 
     def choose(self, uniform: Rows) -> Rows:
-        limits = np.cumsum([1] * len(self.transforms) if self.p is None else self.p)
+        if self.p is None:
+            return below(uniform, len(self.transforms))
+        limits = np.array(self.p).cumsum()
         return np.asarray(limits.searchsorted(uniform * limits[-1], "right"))
+
+
+def _columns_of(steps: list[Any]) -> int:
+    return sum([step.columns for step in steps])
 
 
 def merged(steps: Iterable[Transform]) -> list[Transform]:

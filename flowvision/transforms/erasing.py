@@ -54,16 +54,17 @@ class RandomErasing(Transform):
         return top, left, rows, columns, like(values, img)
 
     def draw(self, uniform: Rows, size: tuple[int, int]) -> tuple[Rows, Rows]:
-        drawn, widths = np.zeros((len(uniform), 4), np.intp), (1 / self.ratio[1], 1 / self.ratio[0])
-        if len(chosen := (uniform[:, 0] < self.p).nonzero()[0]):
-            numbers = uniform[chosen, 2:].tolist()
-            drawn[chosen] = [boxes.draw_box(row, size, self.scale, widths, margin=1) or _NO_BOX for row in numbers]
-        return drawn, uniform[:, 1]
+        widths = 1 / self.ratio[1], 1 / self.ratio[0]
+        drawn = [
+            (row[0] < self.p and boxes.draw_box(row[2:], size, self.scale, widths, margin=1)) or _NO_BOX
+            for row in uniform.tolist()
+        ]
+        return np.array(drawn), uniform[:, 1]
 
     def apply(self, pixels: Pixels, drawn: tuple[Rows, Rows]) -> Pixels:
         areas, seeds = drawn
         colour = None if isinstance(self.value, str) else colour_for("RandomErasing", self.value, pixels)
-        if not areas.any():
+        if not np.count_nonzero(areas):
             return pixels
         if is_picture(pixels):
             return through_planes(pixels, lambda planes: self.apply(planes, drawn))

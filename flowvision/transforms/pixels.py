@@ -11,6 +11,7 @@ from flowvision.transforms.planes import Array, Picture, Pixels, namespace, on_h
 __all__ = ["Normalize", "ToPILImage", "ToTensor"]
 
 _CACHED_VALUES = 1 << 17  # So many floats stay in a core's cache from one operation to the next.
+_WHITES = {size: np.float32(256**size - 1) for size in (1, 2, 4, 8)}
 _MODES = {1: ("L", "F"), 2: ("LA",), 3: ("RGB", "YCbCr", "HSV"), 4: ("RGBA", "CMYK", "RGBX")}
 
 
@@ -35,15 +36,17 @@ class ToTensor(Transform):
 
     @staticmethod
     def _write(planes: Array, out: Array, statistics: tuple[Array, ...]) -> None:
-        step = max(1, _CACHED_VALUES * len(out) // out.size) if isinstance(out, np.ndarray) else len(out)
-        for start in range(0, len(out), step):
-            part = out[start : start + step]
-            part[...] = planes[start : start + step]
-            if planes.dtype.kind == "u":
-                part /= 256**planes.itemsize - 1
-            if statistics:
-                part -= statistics[0]
-                part /= statistics[1]
+        if len(out) > 1 and out.size > _CACHED_VALUES and isinstance(out, np.ndarray):
+            step = max(1, _CACHED_VALUES * len(out) // out.size)
+            for start in range(0, len(out), step):
+                ToTensor._write(planes[start : start + step], out[start : start + step], statistics)
+            return
+        out[...] = planes
+        if planes.dtype.kind == "u":
+            out /= _WHITES[planes.itemsize]
+        if statistics:
+            out -= statistics[0]
+            out /= statistics[1]
 
 
 class Normalize(Transform):
@@ -66,8 +69,8 @@ class Normalize(Transform):
         mean, std = (np.asarray(values).astype(planes.dtype).reshape(-1, 1, 1) for values in (self.mean, self.std))
         if not {len(mean), len(std)} <= {1, planes.shape[1]}:
             raise ValueError(
-                f"Normalize: images (C, H, W) of shape {planes.shape[1:]} need 1 or {planes.shape[1]} values of "
-                f"mean and std, got {len(mean)} and {len(std)}"
+                f"Normalize: images (C, H, W) of shape {planes.shape[1:]} need a mean and a std for each channel, or "
+                f"one for all, got {len(mean)} and {len(std)}"
             )
         return namespace(planes).asarray(mean), namespace(planes).asarray(std)
 

@@ -22,9 +22,11 @@ Pixels: TypeAlias = Any
 Rows: TypeAlias = NDArray[Any]
 """Parameters, on the host, with one row for each image."""
 
+_SMALL = 100 * 100
+
 
 def is_picture(value: object) -> bool:
-    return type(value) is not np.ndarray and isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+    return hasattr(value, "getbands")  # Asking for its class would import Pillow.
 
 
 def namespace(array: Array) -> Any:
@@ -47,12 +49,12 @@ def shape_of(pixels: Pixels) -> tuple[int, int, int, int]:
 
 def size_of(pixels: Pixels) -> tuple[int, int]:
     """Return (height, width)."""
-    return (pixels.height, pixels.width) if is_picture(pixels) else pixels.shape[2:]
+    return pixels.size[::-1] if is_picture(pixels) else pixels.shape[2:]  # type: ignore[no-any-return]
 
 
 def is_large(pixels: Pixels) -> bool:
     """Say whether the work on one image outweighs the cost of a few more calls."""
-    return math.prod(size_of(pixels)) > 100 * 100
+    return math.prod(size_of(pixels)) > _SMALL
 
 
 def planes_of(pixels: Pixels) -> Array:
@@ -60,11 +62,12 @@ def planes_of(pixels: Pixels) -> Array:
     if not is_picture(pixels):
         return pixels
     if pixels.mode == "RGB":
-        if not is_large(pixels):
-            return np.frombuffer(pixels.tobytes(), np.uint8).reshape(1, *size_of(pixels), 3).transpose(0, 3, 1, 2)
+        width, height = pixels.size
+        if width * height <= _SMALL:
+            return np.ndarray((1, 3, height, width), np.uint8, pixels.tobytes(), 0, (0, 1, 3 * width, 3))
         # Pillow takes out three bands faster than it packs them side by side.
         bands = b"".join([pixels.tobytes("raw", band) for band in "RGB"])
-        return np.frombuffer(bands, np.uint8).reshape(1, 3, pixels.height, pixels.width)
+        return np.frombuffer(bands, np.uint8).reshape(1, 3, height, width)
     # NumPy would see the true pixels of mode "1" as booleans that hold 255.
     values = np.asarray(pixels.convert("L")) > 0 if pixels.mode == "1" else np.asarray(pixels)
     return np.atleast_3d(values).transpose(2, 0, 1)[None]

@@ -163,25 +163,26 @@ def _native_options(mode: Mode) -> Any:
 def _stages(height: int, width: int, size: tuple[int, int], mode: Mode) -> list[tuple[int, int]]:
     """Return the (width, height) after each call of the resizer.
 
-    A filter that overshoots is clipped between the two axes, so they must be taken in Pillow's order.
+    A filter that overshoots is clipped between the two axes, so they must be taken in Pillow's order. One call takes
+    the height of bytes first.
     """
-    if mode is Mode.BILINEAR or height == size[0] or width == size[1]:
-        return [size[::-1]]
     height_first = height - size[0] > max(2 * (width - size[1]), 0)
-    return [(width, size[0]) if height_first else (size[1], height), size[::-1]]
+    if mode is Mode.BILINEAR or height_first or height == size[0] or width == size[1]:
+        return [size[::-1]]
+    return [(size[1], height), size[::-1]]
 
 
 def _resize_picture(picture: Picture, size: tuple[int, int], mode: Mode) -> Picture:
     if mode not in _NATIVE or picture.mode not in ("L", "RGB"):
         return picture.resize(size[::-1], PILLOW_FILTERS[mode])
-    from cykooz_resizer import Resizer
+    import cykooz_resizer
     from PIL import Image
 
-    resizer, options = Resizer(), _native_options(mode)
+    resizer, options, info = cykooz_resizer.Resizer(), _native_options(mode), picture.info
     for stage in _stages(picture.height, picture.width, size, mode):
         source, picture = picture, Image.new(picture.mode, stage, None)
         resizer.resize_pil(source, picture, options)
-        picture.info = source.info.copy()
+    picture.info = info.copy()
     return picture
 
 

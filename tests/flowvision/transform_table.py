@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from flowdata.draws import Draws
+from flowdata.draws import draws_at
+from flowdata.seeding import Place
 
 
 class Row(NamedTuple):
@@ -61,7 +62,7 @@ TABLE = {
 
 def streams(count, seed=0):
     """Return draws that are the same each time."""
-    return Draws(count, lambda: np.random.default_rng(seed).integers(0, 2**63, count).astype(np.uint64))
+    return draws_at(Place(seed, 0, 0), count, "test", lambda: 0)
 
 
 def on_batch(transform, batch, seed=0, **options):
