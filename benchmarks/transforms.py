@@ -132,15 +132,15 @@ def images(count: int, height: int, width: int) -> np.ndarray:
     return np.stack([Image.fromarray(seed).resize((width, height), Image.Resampling.BICUBIC) for seed in seeds])
 
 
-def cell(ours: Job, theirs: list[Job], count: int) -> str:
-    """Time jobs in turns on one core, and return our microseconds an image and the ratio to the fastest other."""
-    jobs, deadline = [ours, *theirs], time.process_time() + SECONDS_PER_CELL
+def cell(ours: Job, theirs: list[Job], count: int, clock: Callable[[], float] = time.process_time) -> str:
+    """Time jobs in turns, and return our microseconds an image and the ratio to the fastest other."""
+    jobs, deadline = [ours, *theirs], clock() + SECONDS_PER_CELL
     times: list[list[float]] = [[] for _ in jobs]
-    while len(times[0]) < 5 or time.process_time() < deadline:
+    while len(times[0]) < 5 or clock() < deadline:
         for job, samples in zip(jobs, times, strict=True):
-            start = time.process_time()
+            start = clock()
             job()
-            samples.append(time.process_time() - start)
+            samples.append(clock() - start)
     mine, *others = (statistics.median(samples[1:]) for samples in times)
     return f"{mine / count * 1e6:>11.1f} {min(others) / mine:>6.2f}x"
 
@@ -180,7 +180,7 @@ def table_row(name: str) -> list[str]:
 
 
 def in_loaders(ours: Any, v1: Any, v2: Any) -> str:
-    """Time a folder of JPEGs through each library's loader. v2 also gets tensors from its own decoder."""
+    """Time a folder of JPEGs on all cores: our loader's defaults, and torch's with and without workers."""
     import torch
     import torchvision
 
@@ -189,13 +189,16 @@ def in_loaders(ours: Any, v1: Any, v2: Any) -> str:
 
     with tempfile.TemporaryDirectory() as root:
         Path(root, "all").mkdir()
-        for number, image in enumerate(batch := images(16, 375, 500)):
+        for number, image in enumerate(batch := images(96, 375, 500)):
             Image.fromarray(image).save(Path(root, "all", f"{number}.jpg"))
         theirs, decode = torchvision.datasets.ImageFolder, torchvision.io.decode_image
-        peers = theirs(root, v1), theirs(root, v2), theirs(root, v2, loader=decode)
-        loaders = [flowdata.DataLoader(ImageFolder(root, ours), 8), *[torch.utils.data.DataLoader(d, 8) for d in peers]]
-        mine, *others = (partial(drain, loader) for loader in loaders)
-        return cell(mine, others, len(batch))
+        peers = [
+            torch.utils.data.DataLoader(dataset, 16, num_workers=workers, persistent_workers=workers > 0)
+            for dataset in (theirs(root, v1), theirs(root, v2, loader=decode))
+            for workers in (0, multiprocessing.cpu_count())
+        ]
+        mine, *others = (partial(drain, each) for each in [flowdata.DataLoader(ImageFolder(root, ours), 16), *peers])
+        return cell(mine, others, len(batch), time.perf_counter)
 
 
 def mixing_row(name: str) -> list[str]:
@@ -229,8 +232,9 @@ def main() -> None:
     rows |= dict.fromkeys(["MixUp", "CutMix", "MixUp alone", "CutMix alone"], mixing_row)
     if names := [name for name in rows if wanted(f"table {name}")]:
         importlib.import_module("torch").set_num_threads(1)  # As in a loader's worker.
-        print("Microseconds an image on one core, with ToTensor, and the ratio to the faster of torchvision v1 and v2")
-        headings = "32x32, single", "32x32, batched", "500x375, single", "500x375, batched", "500x375, from JPEGs"
+        print("Microseconds an image, with ToTensor, and the ratio to the faster of torchvision v1 and v2.")
+        print("The last column uses all cores, and the others one.")
+        headings = "32x32, single", "32x32, batched", "500x375, single", "500x375, batched", "JPEGs in a loader"
         print(" " * 24, *(f"{heading:>19}" for heading in headings))
         for name in names:
             print(f"{name:<24}", *rows[name](name), flush=True)

@@ -23,7 +23,7 @@ Pixels = NDArray[np.uint8]
 RowsRead = Callable[[tuple[int, int]], int]
 """Says how many rows, from the top, will be read of an image of this height and width."""
 
-_FIRST_READ = 1 << 14  # All of a small image in one system call, and little of a huge file that is no JPEG.
+_FIRST_READ = 1 << 18  # Most photographs in one system call, and little of a huge file that is no JPEG.
 _ORIENTATION = 0x0112
 
 

@@ -1,15 +1,19 @@
 """The quick way through an ordinary JPEG, which can stop below the last row that anyone will read."""
 
 import contextlib
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
+
+from flowdata import recycling
 
 MAGIC = b"\xff\xd8\xff"
 
 _BASELINE_FRAME, _START_OF_SCAN, _RESTART_INTERVAL, _APP1 = 0xC0, 0xDA, 0xDD, 0xE1
 _BLENDED_ROWS = 4  # Colour may be stored at a lower resolution, and a row's is then blended with that below it.
 _STOPPED_EARLY = "extraneous bytes before marker 0xd9"
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=4)
 
 
 class Jpeg:
@@ -36,7 +40,7 @@ class Jpeg:
         """Return (H, W, 3) pixels, of which at least the first `rows` are set. Damage raises ValueError."""
         import simplejpeg
 
-        pixels = np.empty((*self.size, 3), np.uint8)
+        pixels = recycling.empty((*self.size, 3), np.uint8, _spare)
         if rows + _BLENDED_ROWS < len(pixels) and self._can_stop_early():
             # Told that the image is shorter, libjpeg decodes that much and skips to the next marker. It reports its
             # first complaint, so this one proves that those rows are sound and that the file is not cut off.
