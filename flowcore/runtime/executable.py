@@ -1,7 +1,7 @@
 """A finished trace, compiled and loaded: arrays in, new arrays out."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 
 from flowcore import backends
@@ -11,8 +11,10 @@ from flowcore.devices import CPU, Device
 from flowcore.dtypes import int64
 from flowcore.ops.record import Family
 from flowcore.runtime import generator
-from flowcore.runtime.array import Array, GpuArray, HostArray, empty
+from flowcore.runtime.array import Array, GpuArray, HostArray, Storage, empty
 from flowcore.runtime.trace import Lazy, Trace
+
+_SHARED = "a compiled step writes to a tensor that shares memory with another of its tensors: clone() one of them"
 
 
 class Executable:
@@ -25,6 +27,9 @@ class Executable:
             self._reports = alarm.Reports(backends.cuda_driver(index), checks, trace.tag)
         self._program = program = trace.finish(results, sticky=self._reports is not None)
         self._written = [slot for slot, node in enumerate(trace.arguments) if node in program.writes]
+        self._read = [slot for slot, node in enumerate(trace.arguments) if node not in program.writes]
+        self._is_graph = trace.tag is not None
+        self._targets: _Targets | None = None
         self._visitors = [
             slot
             for slot, (node, lazy) in enumerate(trace.arguments.items())
@@ -38,7 +43,7 @@ class Executable:
         self._result_devices = [lazy.device for lazy in results]
         self._messages = [check.message for check in trace.checks]
         # An eager plan is one of many, and sees new addresses on each call: it should hold no graph or arena.
-        self._replayed = trace.tag is not None and not alarm.blocking
+        self._replayed = self._is_graph and not alarm.blocking
         self._compile()
 
     def _compile(self) -> None:
@@ -66,16 +71,14 @@ class Executable:
             if key is None and self.device is not CPU:
                 return _counter_of(self.device).lend(self._draws, partial(self.run, arguments))
             arguments = [*arguments[:slot], key or HostArray(generator.default.keys(self._draws)), *arguments[slot:]]
-        written = [arguments[slot] for slot in self._written]
-        if written:
-            _check_writes(written, arguments)
+        storages = self._check_writes(arguments) if self._written else ()
         if self._visitors:
             arguments = list(arguments)
             for slot in self._visitors:
                 arguments[slot] = arguments[slot].to(self.device)
         outputs = [empty(node.shape, node.dtype, self.device) for node in self._program.results]
-        for array in written:
-            array.storage.version += 1
+        for storage in storages:
+            storage.version += 1
         if self._reports:
             self._reports.launch(launch, [array.address for array in arguments], [array.address for array in outputs])
         else:
@@ -84,6 +87,26 @@ class Executable:
                 if culprit := report.numpy().item():
                     raise IndexError(message.format(culprit))
         return list(map(Array.to, outputs, self._result_devices))
+
+    def _check_writes(self, arguments: Sequence[Array]) -> Collection[Storage]:
+        """Return the storages that will be written. A graph writes the same ones on each call, and remembers them."""
+        written, known = [arguments[slot] for slot in self._written], self._targets
+        targets = known if known and known.arrays == written else _Targets(written)
+        self._targets = targets if self._is_graph else None
+        for slot in self._read:
+            if arguments[slot].storage in targets.storages or arguments[slot].address in targets.addresses:
+                raise RuntimeError(_SHARED)
+        return targets.storages
+
+
+class _Targets:
+    def __init__(self, arrays: list[Array]) -> None:
+        check_writeable(*arrays)
+        # Two tensors made from one NumPy array have a storage each, but the same address.
+        addresses = [array.address for array in arrays if all(array.shape)]
+        self.arrays, self.storages, self.addresses = arrays, dict.fromkeys([a.storage for a in arrays]), {*addresses}
+        if len(self.storages) < len(arrays) or len(self.addresses) < len(addresses):
+            raise RuntimeError(_SHARED)
 
 
 class _Counter:
@@ -111,14 +134,3 @@ _counter_of = backends.once(_Counter)
 def check_writeable(*values: Array | Lazy) -> None:
     if False in [value.writeable for value in values]:
         raise RuntimeError("cannot write to a tensor that is read-only or repeats its elements: clone() it first")
-
-
-def _check_writes(written: Sequence[Array], arguments: Sequence[Array]) -> None:
-    check_writeable(*written)
-    # Two tensors made from one NumPy array have a storage each, but the same address.
-    storages, addresses = {array.storage for array in written}, {array.address for array in written if all(array.shape)}
-    sharers = sum([array.storage in storages or array.address in addresses for array in arguments])
-    if sharers > len(storages) or len(addresses) < sum([all(array.shape) for array in written]):
-        raise RuntimeError(
-            "a compiled step writes to a tensor that shares memory with another of its tensors: clone() one of them"
-        )
