@@ -36,7 +36,13 @@ def save(obj: Any, f: File) -> None:
     encoder = _Encoder()
     tree = encoder.encode(obj, ())
     note = {"version": VERSION, "crc32": _checksum(tree, encoder.arrays), "tree": tree}
-    replace_file(path, safetensors.numpy.save(encoder.arrays, {"flowcore": json.dumps(note)}))
+    try:
+        data = safetensors.numpy.save(encoder.arrays, {"flowcore": json.dumps(note)})
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"save: safetensors cannot hold this ({error}). It takes the usual dtypes, and 100 MB of plain values"
+        ) from error
+    replace_file(path, data)
 
 
 def load(
@@ -134,7 +140,10 @@ def _read(path: Path) -> tuple[Any, Arrays]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             names = file.keys()
-            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            kinds = {file.get_slice(name).get_dtype() for name in names}
+            if narrow := sorted(kind for kind in kinds if kind.startswith(("F4", "F6_", "F8_"))):
+                raise NotImplementedError(f"load: {path} holds {narrow[0]} values, and a tensor's have 16 bits or more")
+            if "BF16" in kinds:
                 dtypes.checked(dtypes.bfloat16)  # NumPy knows the name only after its first use.
             arrays = {name: file.get_tensor(name) for name in names}
             text = (file.metadata() or {}).get("flowcore")
@@ -143,6 +152,8 @@ def _read(path: Path) -> tuple[Any, Arrays]:
         note = json.loads(text)
         if note["version"] == VERSION:
             _verify(note, arrays)
+    except NotImplementedError:
+        raise
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"load: {path} is damaged, cut short or not a safetensors file ({error})") from error
     if note["version"] != VERSION:

@@ -103,7 +103,7 @@ class Collator:
             if hasattr(first, "__array__"):
                 return self._arrays([np.asarray(value) for value in column], None, path)
             raise TypeError(
-                f"default_collate: expected arrays, numbers, strings or containers of them, but {path} is a "
+                f"default_collate: expected arrays, numbers, strings or containers of them, but {path} has type "
                 f"{type(first).__name__}. Convert it (with ToTensor, for an image) or pass a collate_fn."
             )
         rows: list[Any] = [row if type(row) is dict else fields(row) for row in column]

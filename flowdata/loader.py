@@ -64,6 +64,7 @@ class DataLoader(Generic[T_co]):
     ) -> None:
         stream, ordered = is_stream(dataset), bool(shuffle) or sampler is not None
         mistakes = {
+            "expected a dataset, got its class. Call it to make one": isinstance(dataset, type),
             f"expected a dataset with __getitem__ or __iter__, got a {type(dataset).__name__}": (
                 not stream and not hasattr(dataset, "__getitem__")
             ),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from flowdata import Dataset, default_collate, draws
 from flowdata.arrays import in_one_library, library_of, numpy_view, take
 from flowvision.datasets.files import DamagedFile, DatasetError, Remote, resolve_root
+from flowvision.transforms.base import Transform as Ours
 from flowvision.transforms.base import takes_batches
 
 Transform = Callable[[Any], Any] | None
@@ -34,7 +35,7 @@ class InMemoryDataset(Dataset[tuple[Any, Any]]):
         source_url: str | None = None,
     ) -> None:
         self.root, self.train, self.source_url = resolve_root(root), train, source_url
-        self.transform, self.target_transform = transform, target_transform
+        self.transform, self.target_transform = checked(self, transform), target_transform
         try:
             self._load()
             return
@@ -96,6 +97,15 @@ class InMemoryDataset(Dataset[tuple[Any, Any]]):
     def _name(cls) -> str:
         """The dataset's name on mirrors. A subclass has its parent's, unless it has files of its own."""
         return next(base.__name__ for base in cls.__mro__ if "resources" in vars(base))
+
+
+def checked(dataset: object, transform: Transform) -> Transform:
+    if isinstance(transform, list | tuple) or (isinstance(transform, type) and issubclass(transform, Ours)):
+        raise TypeError(
+            f"{type(dataset).__name__}: expected one transform, such as ToTensor() with its brackets or a "
+            f"Compose([...]), got {transform!r}"
+        )
+    return transform
 
 
 def transformed(dataset: Any, image: Any, target: Any) -> tuple[Any, Any]:

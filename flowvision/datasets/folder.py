@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from flowdata import Dataset
 from flowvision import transforms
-from flowvision.datasets.base import Transform, labelled, transformed
+from flowvision.datasets.base import Transform, checked, labelled, transformed
 from flowvision.datasets.batches import BatchMaker
 from flowvision.datasets.cache import DecodedCache
 from flowvision.datasets.decode import Pixels, decode, default_loader
@@ -93,7 +93,7 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
     ) -> None:
         self.root = os.path.expanduser(root) if isinstance(root, str) else root
         self.loader, self.extensions = loader, extensions
-        self.transform, self.target_transform = transform, target_transform
+        self.transform, self.target_transform = checked(self, transform), target_transform
         self.classes, self._class_to_idx = self.find_classes(self.root)
         if class_to_idx is not None:
             if unknown := _unknown(self.classes, class_to_idx):

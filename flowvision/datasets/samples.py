@@ -38,7 +38,10 @@ class Samples(MutableSequence[Any]):
 
     def __setitem__(self, index: Any, item: Any) -> None:
         if isinstance(index, slice):
-            self._places[index] = array("q", map(self._pack, item))
+            places = array("q", map(self._pack, item))
+            if index.step not in (None, 1) and len(places) != (count := len(self._places[index])):
+                raise ValueError(f"cannot assign {len(places)} samples to an extended slice of {count}")
+            self._places[index] = places
         else:
             self._places[index] = self._pack(item)
         self.edited = True

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -161,6 +162,7 @@ def test_a_later_format_and_a_pickle_are_refused(path):
         (lambda path: flow.save({"a": [nn.ReLU()]}, path), TypeError, r"obj\['a'\]\[0\] is a ReLU.*state_dict"),
         (lambda path: flow.save({(1, 2): 3}, path), TypeError, r"the key \(1, 2\)"),
         (lambda path: flow.save(np.array(["a"]), path), TypeError, "an array of <U1"),
+        (lambda path: flow.save(np.zeros(1, ml_dtypes.int4), path), ValueError, "cannot hold this"),
         (lambda path: flow.save(path, {}), TypeError, "expected the path"),
         (lambda path: flow.save(1, path / "file"), FileNotFoundError, "the folder"),
         (lambda path: flow.save(1, path.parent), OSError, "not a file"),
@@ -199,3 +201,10 @@ def test_fuzzed_metadata_loads_or_names_the_file(tmp_path):
             messages.append(str(error))
     assert len(messages) > 100
     assert all(message.startswith(f"load: {path}") for message in messages)
+
+
+def test_eight_bit_floats_are_refused_by_name(path):
+    header = b'{"x":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}}'
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
+    with pytest.raises(NotImplementedError, match="holds F8_E4M3"):
+        flow.load(path)

@@ -273,6 +273,7 @@ def test_orthogonal_and_dirac_weights_keep_their_input(device):
     ("mistake", "error", "message"),
     [
         (lambda: nn.BatchNorm2d(3)(IMAGES), RuntimeError, r"needs parameters of shape \(4,\), got \(3,\)"),
+        (lambda: nn.CrossEntropyLoss()(flow.arange(4), ROWS), TypeError, "Swap them"),
         (lambda: nn.BatchNorm2d(5)(ROWS), ValueError, r"\(N, C, H, W\), got \(4, 5\)"),
         (lambda: nn.BatchNorm1d(5)(ROWS[:1]), ValueError, "drop_last"),
         (lambda: F.batch_norm(ROWS, None, None), ValueError, "running_mean"),

@@ -81,7 +81,7 @@ def test_a_worker_does_not_broadcast_a_wrong_shape_into_its_slot():
 
 
 def test_an_unknown_type_names_the_field():
-    with pytest.raises(TypeError, match=r"sample\[1\] is a object.*collate_fn"):
+    with pytest.raises(TypeError, match=r"sample\[1\] has type object.*collate_fn"):
         default_collate([(1, object())])
 
 

@@ -142,6 +142,7 @@ def test_stats_include_the_workers_time():
         ({"to": "cuda"}, "function"),
         ({"worker_method": "fibre"}, "fibre"),
         ({"skip_errors": "yes"}, "skip_errors"),
+        ({"dataset": Counting}, "got its class"),
         ({"dataset": 3}, "got a int"),
         ({"dataset": Counting(3), "shuffle": True}, "its own order"),
         ({"dataset": Counting(3), "skip_errors": True}, "map-style"),

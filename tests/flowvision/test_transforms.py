@@ -9,6 +9,7 @@ import flowcore as flow
 from flowdata import DataLoader, draws
 from flowvision import datasets, utils
 from flowvision import transforms as T
+from flowvision.datasets import FashionMNISTSample
 from flowvision.transforms import Compose, Normalize, ToTensor
 from flowvision.transforms import functional as F
 from tests.flowvision.transform_table import floats, noise, on_batch, picture
@@ -136,6 +137,9 @@ def test_bytes_floats_and_pil_images_make_one_grid(tmp_path):
     [
         (lambda: Normalize(0.5, 0.5)(Image.fromarray(GREY)), TypeError, r"Put ToTensor\(\) before"),
         (lambda: Normalize((0.5,) * 3, (0.5,) * 3)(ToTensor()(GREY)), ValueError, "got 3 and 3"),
+        (lambda: Compose(ToTensor(), ToTensor()), TypeError, "one list, got 2 arguments"),
+        (lambda: FashionMNISTSample(transform=ToTensor), TypeError, "with its brackets"),
+        (lambda: FashionMNISTSample(transform=[ToTensor()]), TypeError, r"Compose\(\["),
         (lambda: Normalize(0, (1, 0)), ValueError, "zero"),
         (lambda: ToTensor()(np.zeros((3, 8, 8), np.uint8)), ValueError, "channels first"),
         (lambda: ToTensor()(np.zeros((8, 8), np.int64)), TypeError, "int64"),

@@ -29,7 +29,7 @@ def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """`input` holds log-probabilities (N, C, ...), and `target` class numbers (N, ...)."""
-    return _label_loss(widened("nll_loss", input), target, weight, ignore_index, reduction, 0)
+    return _label_loss("nll_loss", widened("nll_loss", input), target, weight, ignore_index, reduction, 0)
 
 
 @fused
@@ -43,10 +43,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """`input` holds logits (N, C, ...), and `target` class numbers (N, ...) or probabilities (N, C, ...)."""
+    if target.is_floating_point() and not input.is_floating_point():
+        raise TypeError(f"cross_entropy: expected the logits and then the labels, got {input.dtype} first. Swap them")
     dim, smoothing = _class_dimension(input), fraction("label_smoothing", label_smoothing)
     logs = widened("cross_entropy", input).log_softmax(dim)
     if target.shape != input.shape or not target.is_floating_point():
-        return _label_loss(logs, target, weight, ignore_index, reduction, smoothing)
+        return _label_loss("cross_entropy", logs, target, weight, ignore_index, reduction, smoothing)
     if ignore_index >= 0:
         raise ValueError("cross_entropy: ignore_index applies to class numbers, and the target holds probabilities")
     shares = target.to(logs.dtype) * (1 - smoothing) + smoothing / input.shape[dim]
@@ -54,15 +56,15 @@ def cross_entropy(
 
 
 def _label_loss(
-    logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
+    name: str, logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:
     """A comparison with every class, where a gather would do, fuses with the softmax before it and needs no scatter."""
     dim = _class_dimension(logs)
     if target.dtype.kind not in "iu":
-        raise TypeError(f"expected integer class numbers as the target, got {target.dtype}. Convert with .long()")
+        raise TypeError(f"{name}: expected integer class numbers as the target, got {target.dtype}. Use .long()")
     if target.shape != (expected := logs.shape[:dim] + logs.shape[dim + 1 :]):
         raise RuntimeError(
-            f"an input of shape {logs.shape} needs a target of shape {expected}, got {target.shape}. "
+            f"{name}: an input of shape {logs.shape} needs a target of shape {expected}, got {target.shape}. "
             "Reshape it, or give cross_entropy one-hot rows as floats"
         )
     classes, labels, weights = logs.shape[dim], target.long(), _class_weights(weight, logs)
