@@ -32,13 +32,15 @@ def eager_step(m: Any, model: Any) -> Callable[[Any, Any], Any]:
     return step
 
 
-def graph(workload: Workload, train: bool = True) -> Job:
-    from flowcore import nn, optim
+def graph(workload: Workload, train: bool = True, half: bool = False) -> Job:
+    from flowcore import dtypes, nn, optim
 
     class Step(nn.Graph):
         def __init__(self) -> None:
             super().__init__()
             self.model = workload.network(nn).train(train)
+            if half:
+                self.config.enable_amp(True, dtype=dtypes.bfloat16)
             if train:
                 self.add_optimizer(optim.SGD(self.model.parameters(), lr=LR, momentum=MOMENTUM))
 
@@ -60,6 +62,18 @@ def eager(library: str, workload: Workload, train: bool = True, last: bool = Fal
         model, images = model.to(memory_format=m.channels_last), images.to(memory_format=m.channels_last)
     model = m.compile(model) if compiled else model
     return partial(eager_step(m, model), images, labels) if train else partial(m.inference_mode()(model), images)
+
+
+def autocast(workload: Workload, last: bool) -> Job:
+    """torch's eager step, with its forward pass in bfloat16."""
+    import torch
+
+    def network(nn: Any) -> Any:
+        model = workload.network(nn)
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+        return model
+
+    return eager("torch", workload._replace(network=network), last=last)
 
 
 def jax_jit(workload: Workload) -> Job:

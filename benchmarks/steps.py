@@ -79,6 +79,15 @@ def compare_eager(workload: Workload, name: str) -> None:
     report(name, race(contenders), "flowcore eager", 0.8)
 
 
+def compare_in_bfloat16(workload: Workload, name: str) -> None:
+    contenders = {
+        OURS: partial(jobs.graph, workload, half=True),
+        "torch autocast": partial(jobs.autocast, workload, False),
+        "torch autocast channels-last": partial(jobs.autocast, workload, True),
+    }
+    report(name, race(contenders), OURS, 1.2)
+
+
 def imagenet(name: str, batch: int) -> Workload:
     return Workload(partial(model, name), (batch, 3, 224, 224))
 
@@ -91,13 +100,11 @@ def cases() -> dict[str, Callable[[str], None]]:
         "ResNet-9 step, batch 64": partial(compare, RESNET9, 1.3),
     }
     for size in (1, 2, 4, 8, 16):
-        found[f"ResNet-50 step, batch {size}"] = partial(
-            compare, imagenet("resnet50", size), 1.3, peers=3 if size in (1, 16) else 2
-        )
-    found["MobileNetV2 step, batch 7"] = partial(compare, imagenet("mobilenet_v2", 7), 1.2, peers=2)
-    found["AlexNet step, batch 13"] = partial(compare, imagenet("alexnet", 13), 1.2, peers=2)
+        found[f"ResNet-50 step, batch {size}"] = partial(compare, imagenet("resnet50", size), 1.3, peers=3)
+    found["MobileNetV2 step, batch 7"] = partial(compare, imagenet("mobilenet_v2", 7), 1.2, peers=3)
+    found["AlexNet step, batch 13"] = partial(compare, imagenet("alexnet", 13), 1.2, peers=3)
     found["ResNet-18 inference, batch 1"] = partial(compare, imagenet("resnet18", 1), 1.2, train=False, peers=3)
-    for seed in range(10):
+    for seed in (*range(10), *range(40, 44)):
         kind, target = ("narrow", 2) if seed % 2 else ("wide", 1.2)
         workload = generated(seed, kind == "narrow")
         found[f"generated {kind} network {seed}, step, images {workload.shape}"] = partial(
@@ -108,6 +115,8 @@ def cases() -> dict[str, Callable[[str], None]]:
             found[f"generated {kind} network {seed}, inference, batch 1"] = partial(
                 compare, single, target, train=False, peers=3
             )
+    found["bfloat16 MLP, batch 256"] = partial(compare_in_bfloat16, MLP)
+    found["bfloat16 ResNet-50, batch 8"] = partial(compare_in_bfloat16, imagenet("resnet50", 8))
     found["eager LeNet, batch 256"] = partial(compare_eager, LENET)
     found["eager ResNet-9, batch 64"] = partial(compare_eager, RESNET9)
     found["eager small CIFAR, batch 4"] = partial(compare_eager, CIFAR)
