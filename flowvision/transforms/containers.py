@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -62,10 +62,8 @@ class _Container(Transform):
 class Compose(_Container):
     """Applies transforms, ours or any other callables, in turn."""
 
-    def __init__(self, transforms: Iterable[Step], *unlisted: Never) -> None:
-        if unlisted:
-            raise TypeError(f"Compose: expected one list, got {1 + len(unlisted)} arguments. Put them in [brackets]")
-        super().__init__(transforms)
+    def __init__(self, transforms: Iterable[Step]) -> None:
+        super().__init__(transforms)  # Python's error for Compose(a, b) then names this class.
 
     @property
     def columns(self) -> int:

@@ -137,7 +137,7 @@ def test_bytes_floats_and_pil_images_make_one_grid(tmp_path):
     [
         (lambda: Normalize(0.5, 0.5)(Image.fromarray(GREY)), TypeError, r"Put ToTensor\(\) before"),
         (lambda: Normalize((0.5,) * 3, (0.5,) * 3)(ToTensor()(GREY)), ValueError, "got 3 and 3"),
-        (lambda: Compose(ToTensor(), ToTensor()), TypeError, "one list, got 2 arguments"),
+        (lambda: Compose(ToTensor(), ToTensor()), TypeError, "Compose.* 2 positional"),
         (lambda: FashionMNISTSample(transform=ToTensor), TypeError, "with its brackets"),
         (lambda: FashionMNISTSample(transform=[ToTensor()]), TypeError, r"Compose\(\["),
         (lambda: Normalize(0, (1, 0)), ValueError, "zero"),
