@@ -78,7 +78,7 @@ def plan_epoch(
             if inner_state:
                 generators.restore(inner_state)
             else:
-                generators.seed(mix(seed, epoch, "order"))
+                generators.seed_for_order(mix(seed, epoch, "order"))
                 for generator, own_seed in held:
                     reseed(generator, mix(own_seed, epoch))
             return function()

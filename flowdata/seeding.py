@@ -156,6 +156,12 @@ class Generators:
         for path, generator in self.held.items():
             reseed(generator, mix(seed, path))
 
+    def seed_for_order(self, seed: int) -> None:
+        """A stored state relies on an epoch's order, so that rests only on the seeding that each library promises."""
+        self.seed(seed)
+        for (module, name), own in zip(global_generators(), (seed, seed, seed >> 21), strict=False):
+            reseed(getattr(module, name), own)
+
     def borrow(self, seed: int, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` under `seed`, and leave the caller's streams as they were."""
         saved = self.save()

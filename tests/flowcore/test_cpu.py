@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import subprocess
 import sys
 import textwrap
@@ -160,3 +161,13 @@ def test_bfloat16_products_are_exact_but_for_the_last_rounding(case, paired, por
     factors = [code.kernel.factors for code in plans_of(graph)[1].codes]
     count = sum(each[0].buffer.dtype == flow.int32 for each in factors if each)
     assert count == paired * cpu.target.multiplies_pairs
+
+
+def test_a_block_that_is_cut_short_is_read_whole_beside_padding():
+    def lanes_read_singly(batch):
+        graph = Function(lambda x, w: flow.nn.functional.conv2d(x, w, padding=2).amax())
+        graph(flow.ones(batch, 6, 9, 9), flow.ones(5, 6, 5, 5))
+        (code,) = [code for code in plans_of(graph)[0].codes if code.kernel.is_contraction]
+        return len(re.findall(r"insertelement .* float .*, i32 1\b", code.source))
+
+    assert lanes_read_singly(63) == lanes_read_singly(64) == 0

@@ -143,3 +143,18 @@ def test_one_sample_draws_what_its_row_of_a_batch_does(columns):
         expected = whole.uniform(columns)[2:]
         np.testing.assert_array_equal(parts.select(slice(2, 3)).uniform(columns), expected, strict=True)
         np.testing.assert_array_equal(alone.uniform(columns), expected, strict=True)
+
+
+def test_a_seed_keeps_its_order_and_its_draws_in_every_release():
+    """A stored state holds only the seed, so a change here needs a new version of it."""
+
+    class Marked:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return index * 100 + int(draws.current(1).uniform(1)[0, 0] * 100)
+
+    loader = DataLoader(Marked(), 8, shuffle=True, seed=3)
+    assert next(iter(loader)).tolist() == [356, 632, 174, 594, 769, 40, 465, 253]
+    assert next(iter(loader)).tolist() == [411, 185, 232, 567, 668, 341, 759, 89]

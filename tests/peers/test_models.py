@@ -63,7 +63,8 @@ def photos():
     prepare = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
     with tarfile.open(PHOTOS) as archive:
         files = [archive.extractfile(member) for member in archive if member.name.endswith(".JPEG")]
-        return np.stack([prepare(Image.open(io.BytesIO(file.read())).convert("RGB")) for file in files[:: len(files) // 4][:4]])
+        chosen = [io.BytesIO(file.read()) for file in files[:: len(files) // 4][:4]]
+    return np.stack([prepare(Image.open(file).convert("RGB")) for file in chosen])
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

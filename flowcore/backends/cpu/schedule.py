@@ -79,8 +79,9 @@ class _Scheduler:
         layouts, cycles = dict(choice.layouts), 0.0
         for kernel in self.kernels[self.next : self.next + HORIZON]:
             if not layouts.keys().isdisjoint(kernel.buffers):
-                options = choices(split_groups(kernel), ChainMap(layouts, self.layouts), self.target)
-                best = min(options, key=lambda option: option.cycles)
+                # A direct product reads any layout alike, but the transform that stands in for it does not.
+                first, *_ = winograd.rewrite(kernel, layouts, self.target.vector_bytes // 4) or [split_groups(kernel)]
+                best = min(choices(first, ChainMap(layouts, self.layouts), self.target), key=lambda each: each.cycles)
                 layouts, cycles = layouts | best.layouts, cycles + best.cycles
                 if kernel.is_contraction:
                     break
