@@ -99,10 +99,11 @@ def test_graphs_run_from_several_threads():
 
 def test_workers_sleep_when_idle_survive_a_fork_and_let_the_process_exit():
     script = """
-        import os, time, flowcore as flow
+        import os, sys, time, flowcore as flow
         flow.set_num_threads(3)
         x = flow.ones(300, 300)
         assert (x @ x)[0, 0] == 300
+        assert "ml_dtypes" not in sys.modules  # It takes longer to import than a warm start does.
         time.sleep(0.3)
         before = time.process_time()
         time.sleep(0.5)

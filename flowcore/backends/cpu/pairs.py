@@ -7,7 +7,7 @@ vectors whichever axis is in the lanes.
 from dataclasses import replace
 
 from flowcore.compiler.kernel import Buffer, Element, Kernel, total
-from flowcore.dtypes import bfloat16, float32, int16, int32
+from flowcore.dtypes import float32, int16, int32
 from flowcore.symbolic.index import Axis, Index, make_axes, position, with_item
 from flowcore.symbolic.scalar import Scalar
 
@@ -21,7 +21,7 @@ Copies = dict[tuple[Buffer, int], Buffer]
 def rewrite(kernel: Kernel, copies: Copies) -> Kernel | None:
     """Return the kernel on pairs, and add the copies that it needs, or else return None."""
     elements, fold = kernel.factors, kernel.fold
-    if not (fold and elements) or any(element.buffer.dtype != bfloat16 for element in elements):
+    if not (fold and elements) or any(element.buffer.dtype.name != "bfloat16" for element in elements):
         return None
     if kernel.size * fold.length < MIN_REUSE * max(element.buffer.size for element in elements):
         return None
