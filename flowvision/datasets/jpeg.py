@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import deque
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,18 +42,19 @@ class Jpeg:
         import simplejpeg
 
         pixels = recycling.empty((*self.size, 3), np.uint8, _spare)
+        decode = partial(simplejpeg.decode_jpeg, colorspace="RGB", fastdct=False, fastupsample=False, buffer=pixels)
         if rows + _BLENDED_ROWS < len(pixels) and self._can_stop_early():
             # Told that the image is shorter, libjpeg decodes that much and skips to the next marker. It reports its
             # first complaint, so this one proves that those rows are sound and that the file is not cut off.
             shorter, at = bytearray(self.data), self._segments[_BASELINE_FRAME] + 5
             shorter[at : at + 2] = (rows + _BLENDED_ROWS).to_bytes(2)
             try:
-                simplejpeg.decode_jpeg(shorter, "RGB", fastdct=False, fastupsample=False, buffer=pixels)
+                decode(shorter)
             except ValueError as complaint:
                 if _STOPPED_EARLY not in str(complaint):
                     raise
         else:
-            simplejpeg.decode_jpeg(self.data, "RGB", fastdct=False, fastupsample=False, buffer=pixels)
+            decode(self.data)
         return pixels
 
     def _can_stop_early(self) -> bool:

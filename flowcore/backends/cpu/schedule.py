@@ -36,9 +36,8 @@ class _Scheduler:
             for part in parts:
                 yield from self.fit(part)
             return
-        known = len(self.paired)
         if self.target.multiplies_pairs and (paired := pairs.rewrite(kernel, self.paired)):
-            yield from self._on_pairs(paired, dict(list(self.paired.items())[known:]))
+            yield from self._on_pairs(paired)
             return
         kernel = split_groups(kernel)
         choice = self._choose(kernel)
@@ -59,8 +58,9 @@ class _Scheduler:
         else:
             yield kernel, chosen
 
-    def _on_pairs(self, kernel: Kernel, copies: pairs.Copies) -> Iterator[tuple[Kernel, Schedule]]:
+    def _on_pairs(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
         """A copy is blocked as its source is. The product lays out the others, so it is fitted first."""
+        copies = {key: copy for key, copy in self.paired.items() if copy not in self.layouts}
         for (source, _), copy in copies.items():
             if (layout := self.layouts[source]).lane_dim is not None:
                 self.layouts[copy] = blocked(copy.shape, layout.lane_dim, layout.lanes)

@@ -137,6 +137,7 @@ class Linear(_Weighted):
 
 
 class _Convolution(_Weighted):
+    transposed = False
     padding: Shape | str
 
     def __init__(
@@ -153,7 +154,7 @@ class _Convolution(_Weighted):
         if groups < 1 or channels[0] % groups or channels[1] % groups:
             name = type(self).__name__
             raise ValueError(f"{name}: {channels[0]} and {channels[1]} channels do not divide into {groups} groups")
-        rows, columns = channels if isinstance(self, ConvTranspose2d) else channels[::-1]
+        rows, columns = channels if self.transposed else channels[::-1]
         size = pair("kernel_size", kernel_size)
         super().__init__((rows, columns // groups, *size), channels[1], bias, **placement)
         (self.in_channels, self.out_channels), self.kernel_size, self.groups = channels, size, groups
@@ -203,6 +204,7 @@ class Conv2d(_Convolution):
 
 
 class ConvTranspose2d(_Convolution):
+    transposed = True
     padding: Shape
 
     def __init__(
