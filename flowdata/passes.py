@@ -5,16 +5,20 @@ So the passes that changed anything in it are listed. For most samplers there ar
 
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypedDict
 
 from flowdata.arrays import checksum
 from flowdata.datasets import all_parts
 from flowdata.memory import Memory, differences
 from flowdata.order import Planned, chain_of, epochs_of, is_ranked, set_epochs
+from flowdata.seeding import outside_values
 from flowdata.state import Progress
 
 Planner = Callable[[Progress], Iterator[Planned]]
 """Starts a pass over the sampler, with the generators that it holds at present."""
+
+_OUTSIDE = "outside"  # Starts the names of globals and closure variables.
 
 
 class Pass(TypedDict):
@@ -72,6 +76,7 @@ class Passes:
             wrong = [name for name in differences(wanted, after) if after.get(name) != before.get(name)]
         if is_past_it and not progress.batches:  # In the middle of an epoch, its opening is checked.
             wrong += [name for each in self.made for name in each["changed"] if wanted.get(name) is None]
+        wrong = [name for name in wrong if not name.startswith(_OUTSIDE)]  # Others write there too, as to a log.
         # One rank's state serves all, so another rank's checksums prove nothing.
         if wrong and (is_past_it or not is_ranked(sampler)):
             raise ValueError(
@@ -92,6 +97,7 @@ def _rerun(earlier: Pass, start: Planner) -> None:
 
 def _checksums(sampler: Any, dataset: Any) -> dict[str, int | None]:
     owners = {f"sampler{number}": each for number, each in enumerate(chain_of(sampler))}
+    owners |= {f"{_OUTSIDE} {label}": SimpleNamespace(**outside_values(each)) for label, each in owners.items()}
     return {
         name: None if record[:2] == ["digest", None] else checksum(repr(record))
         for name, record in Memory(owners, all_parts(dataset)).snapshot().items()

@@ -266,6 +266,21 @@ def held_generators(roots: Mapping[str, Any], ignore: Iterable[Any] = ()) -> dic
     return found
 
 
+def outside_values(owner: Any) -> dict[str, Any]:
+    """Return the globals and closure variables that the user's code in `owner` names, by way of its helpers too."""
+    found: dict[str, Any] = {}
+    members = [*getattr(owner, "__dict__", {}).values(), *(member for _, member in _references(type(owner)))]
+    functions = [each for each in members if type(each) is types.FunctionType and is_users(each.__module__)]
+    for function in functions:
+        for name, held in _references(function):
+            value = dict(_references(held)).get("cell") if type(held) is types.CellType else held
+            if type(value) is types.FunctionType:
+                functions += [value] if is_users(value.__module__) and value not in functions else []
+            elif value is not None and not isinstance(value, (type, types.ModuleType)):
+                found[f"{name} of {function.__name__}"] = value
+    return found
+
+
 def _references(value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
     if kind in (types.MethodType, types.BuiltinMethodType):

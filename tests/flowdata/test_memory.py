@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import queue
 import random
+import time
 from itertools import islice
 
 import numpy as np
@@ -126,17 +128,18 @@ def test_resuming_again_and_again_past_broken_off_epochs(make, order):
         assert got + firsts(islice(interrupted, steps - 1)) == firsts(islice(whole, steps))
 
 
-def test_a_sampler_is_run_again_only_if_it_remembers_and_no_sample_is_loaded():
+def test_a_sampler_is_run_again_only_if_it_remembers_and_no_sample_is_loaded(capsys):
     def calls(order):
         def make():
-            dataset = Calls(7, lambda index: events.append("load") or (index,))
-            return DataLoader(dataset, 7, sampler=Remembers(lambda self: events.append("pass") or order(self)))
+            dataset = Calls(7, lambda index: print("load") or (index,))
+            return DataLoader(dataset, 7, sampler=Remembers(lambda self: print("pass") or order(self)))
 
-        events, loader = [], make()
+        loader = make()
         for _ in range(5):
             list(loader)
-        events.clear()
+        capsys.readouterr()
         list(resumed(loader, make()))
+        events = capsys.readouterr().out
         return events.count("pass"), events.count("load")
 
     assert calls(lambda self: self.python.sample(self.numbers, 7)) == (1, 7)
@@ -191,13 +194,44 @@ def test_a_sampler_that_starts_otherwise_is_refused():
         list(resumed(loader, new))
 
 
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_memory_outside_the_attributes_is_caught_by_the_epochs_opening(is_stream):
+NUMBERS = []
+
+
+def shuffles_a_global(self):
+    random.shuffle(NUMBERS)
+    return NUMBERS
+
+
+def test_a_sampler_may_remember_in_a_global():
     def make():
-        passes = itertools.count()
+        NUMBERS[:] = range(7)
+        return sampled(lambda self: shuffles_a_global(self))
+
+    loader = make()
+    list(loader), list(loader)
+    state = loader.state_dict()
+    expected = firsts(loader), firsts(loader)
+    loader = make()
+    loader.load_state_dict(state)
+    assert (firsts(loader), firsts(loader)) == expected
+
+
+def test_a_sampler_may_remember_in_a_closure_and_keep_a_log_there():
+    def make():
+        passes, log = itertools.count(), []
+        return sampled(lambda self: log.append(time.time_ns()) or np.roll(range(7), next(passes)))
+
+    check_every_step(make, make)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_memory_in_a_librarys_object_is_caught_by_the_epochs_opening(is_stream):
+    def make():
+        passes = queue.SimpleQueue()
 
         def order(self):
-            return np.roll(range(7), next(passes))
+            passes.put(None)
+            return np.roll(range(7), passes.qsize())
 
         return DataLoader(Stream(order), 3) if is_stream else sampled(order)
 
