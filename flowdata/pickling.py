@@ -5,6 +5,7 @@ come back as a stranger that fails `except` and `isinstance`, or overwrite the o
 """
 
 import contextlib
+import importlib
 import io
 import pickle
 import sys
@@ -105,12 +106,12 @@ def _reduce_array(value: Any) -> tuple[Any, ...] | None:
     if type(values) is not np.ndarray or values.dtype.kind not in "biufc" or not values.size:
         return None
     buffer = pickle.PickleBuffer((values if values.flags.c_contiguous else values.copy()).data)
-    return _make_array, (buffer, values.dtype.str, values.shape, torch.from_numpy if is_tensor else None)
+    return _make_array, (buffer, values.dtype.str, values.shape, is_tensor)
 
 
-def _make_array(buffer: Any, dtype: str, shape: tuple[int, ...], wrap: Any) -> Any:
+def _make_array(buffer: Any, dtype: str, shape: tuple[int, ...], is_tensor: bool) -> Any:
     array = np.ndarray(shape, dtype, buffer)
-    return wrap(array) if wrap else array
+    return importlib.import_module("torch").from_numpy(array) if is_tensor else array
 
 
 def note_traceback(error: BaseException, worker: int) -> None:

@@ -20,12 +20,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flowdata.collate import LARGE_BYTES
 from flowdata.pickling import Parcel, ReplyPickler, note_traceback
 from flowdata.pools import GRACE_SECONDS, Pool, start_worker
 from flowdata.readers import IndexJob, Recipe, Reply
 from flowdata.seeding import Generators, Place
-from flowdata.slots import Borrower, Lender, NewSlot
+from flowdata.slots import SLOT_BYTES, Borrower, Lender, NewSlot
 from flowdata.worker_info import WorkerInfo, answer_for_torch
 
 _PIPE_BYTES = 1 << 16 if sys.platform == "linux" else 1 << 12  # Well under what a pipe buffers.
@@ -69,9 +68,9 @@ class ProcessPool(Pool):
         # The kernel takes milliseconds to tear down a fork of a large process, and training need not wait for it.
         leaving = self._processes.copy()
         self._processes.clear()
-        self.close()
         # Not a daemon: at exit, multiprocessing would terminate the workers before they had flushed their output.
         threading.Thread(target=_reap, args=(leaving,), name="flowdata-reaper", daemon=False).start()
+        self.close()  # Last, as starting a thread waits for a core, and the leaving workers take them all.
 
     def _send(self, worker: int, ticket: int, job: Any) -> None:
         self._channels[worker].send(ticket, job)
@@ -172,10 +171,11 @@ def _stop(owner: int, processes: list[Any], channels: list[_Channel]) -> None:
     if os.getpid() != owner:
         return
     while channels:
-        channels.pop().line.close()
+        line = channels.pop().line
+        _private_ends.discard(line)  # Else another thread's fork might close the descriptor's next owner.
+        line.close()
     _reap(processes)
-    for process in processes:
-        process.close()
+    processes.clear()
 
 
 def _reap(processes: list[Any]) -> None:
@@ -249,5 +249,5 @@ def _pack(reply: Reply, worker: int, lender: Lender, original_id: Callable[[type
         raise
     pickled = file.getvalue()
     # A long pickle would fill the pipe and stall the worker until the training loop came to read it.
-    in_pipe = len(pickled) < LARGE_BYTES or stays_in_pickle(pickle.PickleBuffer(pickled))
+    in_pipe = len(pickled) < SLOT_BYTES or stays_in_pickle(pickle.PickleBuffer(pickled))
     return pickled if in_pipe else None, loans, time.perf_counter() - start

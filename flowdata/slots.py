@@ -21,8 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowdata.collate import LARGE_BYTES
-
+SLOT_BYTES = 1 << 16  # A smaller array is quicker through the pipe.
 MAX_SLOTS = 128  # Per worker. A user who keeps every batch must not run the process out of mappings.
 _MFD_CLOEXEC = 1
 
@@ -77,7 +76,7 @@ class Lender:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
-        if (number := self._take(nbytes)) is None:
+        if nbytes < SLOT_BYTES or (number := self._take(nbytes)) is None:
             return np.empty(shape, dtype)
         self.filled[self.slots[number].address] = number
         return self.slots[number].view(nbytes).view(dtype).reshape(shape)
@@ -85,7 +84,7 @@ class Lender:
     def lend(self, buffer: PickleBuffer) -> tuple[int, int] | None:
         """Return the slot that holds `buffer`, and its length, copying it into one if need be."""
         raw = buffer.raw()
-        if raw.nbytes < LARGE_BYTES:
+        if raw.nbytes < SLOT_BYTES:
             return None
         data = np.frombuffer(raw, np.uint8)
         number = self.filled.pop(data.ctypes.data, None)

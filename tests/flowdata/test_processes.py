@@ -8,6 +8,7 @@ import subprocess
 import textwrap
 import threading
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +224,19 @@ def test_a_scripts_class_may_use_a_global_that_cannot_be_pickled(tmp_path):
         """)
     )
     assert run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script) == "[0, 1]\n"
+
+
+def test_a_loader_may_start_while_another_is_closing_its_pipes(monkeypatch):
+    batches, close, meanwhile = iter(DataLoader(range(9), num_workers=1)), Connection._close, []
+
+    def close_and_let_another_thread_run(line):
+        monkeypatch.undo()
+        descriptor = line.fileno()
+        with open("/dev/zero", "rb") as file:
+            os.dup2(file.fileno(), descriptor)  # The pipe is closed, and a dataset's file has its number.
+        meanwhile.extend(DataLoader(Calls(1, lambda _: os.read(descriptor, 3)), None, num_workers=1))
+        close(line)
+
+    monkeypatch.setattr(Connection, "_close", close_and_let_another_thread_run)
+    batches.close()
+    assert meanwhile == [bytes(3)]

@@ -8,7 +8,7 @@ from tests.flowdata.fixtures import Calls, frozen, mapped_slots, run_python
 
 
 def filled(size):
-    return Calls(size, lambda index: np.full((100, 50), index))
+    return Calls(size, lambda index: np.full((100, 90), index))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_view_keeps_its_slot_and_batches_are_writable():
 
 def test_slots_are_reused_even_as_batches_grow(no_leftovers):
     before = mapped_slots()
-    loader = DataLoader(Calls(200, lambda index: np.full(5000 + 200 * index, index)), num_workers=2)
+    loader = DataLoader(Calls(200, lambda index: np.full(9000 + 200 * index, index)), num_workers=2)
     counts = [mapped_slots() - before for index, batch in enumerate(loader) if (batch == index).all()]
     assert len(counts) == 200
     assert 1 <= max(counts) <= 16
@@ -62,7 +62,7 @@ def test_thousands_of_kept_batches_under_a_low_file_limit():
         from flowdata import DataLoader
         from tests.flowdata.fixtures import Calls, mapped_slots
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        loader = DataLoader(Calls(1000, lambda index: np.full(4200, index)), num_workers=2)
+        loader = DataLoader(Calls(1000, lambda index: np.full(8400, index)), num_workers=2)
         kept = [batch for _ in range(3) for batch in loader]
         print(sum((batch == i % 1000).all() for i, batch in enumerate(kept)), mapped_slots() > 128)
     """)
