@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 Pixels = NDArray[np.uint8]
-RowsRead = Callable[[tuple[int, int]], int]
-"""Says how many rows, from the top, will be read of an image of this height and width."""
+RowsRead = Callable[[tuple[int, int]], range]
+"""Says which rows will be read of an image of this height and width."""
 
 _FIRST_READ = 1 << 18  # Most photographs in one system call, and little of a huge file that is no JPEG.
 _ORIENTATION = 0x0112
@@ -75,7 +75,7 @@ def _decode(file: io.FileIO, rows_read: RowsRead | None) -> Pixels:
             jpeg = Jpeg(data + file.readall() if len(data) == _FIRST_READ else data)
             if math.prod(jpeg.size) <= _pixel_limit():
                 orientation = _orientation(Image.open(io.BytesIO(jpeg.data))) if jpeg.may_be_turned else None
-                rows = rows_read(jpeg.size) if rows_read and orientation in (None, 1) else jpeg.size[0]
+                rows = rows_read(jpeg.size) if rows_read and orientation in (None, 1) else range(jpeg.size[0])
                 return _upright(jpeg.decode(rows), orientation)
     file.seek(0)
     with io.BufferedReader(file) as buffered, Image.open(buffered) as image:

@@ -57,9 +57,9 @@ class Transform:
         """Turn (N, columns) numbers in [0, 1) into parameters for images of this height and width."""
         return None
 
-    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> int:
-        """How many rows, from the top, the results depend on. A decoder can stop there."""
-        return size[0]
+    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> range:
+        """The rows that one image's result depends on. A decoder can leave out the others."""
+        return range(size[0])
 
     def apply(self, pixels: Pixels, drawn: Any) -> Pixels:
         """Return the transformed pixels, and leave these as they are."""

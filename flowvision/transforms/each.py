@@ -38,7 +38,7 @@ def apply_to_each(
 
 
 def apply_to_parts(transform: Transform, load: Callable[[int, Any], NDArray[np.uint8]], count: int, map: Map) -> Any:
-    """As `apply_to_each`, but `load` is also given a function from the image's size to how many rows will be read."""
+    """As `apply_to_each`, but `load` is also given a function from the image's size to the rows that will be read."""
     batch = _Batch(transform, count)
     small: dict[tuple[int, ...], dict[int, NDArray[np.uint8]]] = {}
 
@@ -68,7 +68,7 @@ class _Batch:
         self.values: NDArray[Any] | None = None
         self.is_ragged = False
 
-    def rows_read(self, row: int, size: tuple[int, int]) -> int:
+    def rows_read(self, row: int, size: tuple[int, int]) -> range:
         first = self._steps[0]
         return first.rows_read(self._uniform[row : row + 1, : first.columns], size)
 

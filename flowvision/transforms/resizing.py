@@ -118,8 +118,9 @@ class RandomResizedCrop(Transform):
     def draw(self, uniform: Rows, size: tuple[int, int]) -> list[Box]:
         return [boxes.draw_box(row, size, self.scale, self.ratio) or self._middle(*size) for row in uniform.tolist()]
 
-    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> int:
-        return max(top + height for top, _, height, _ in self.draw(uniform, size))
+    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> range:
+        ((top, _, height, _),) = self.draw(uniform, size)
+        return range(top, top + height)
 
     def apply(self, pixels: Pixels, drawn: list[Box]) -> Pixels:
         return resize(pixels, drawn, self.size, self.interpolation, self.antialias)

@@ -237,23 +237,28 @@ def test_real_turned_and_deep_files():
 
 def outcome(path, rows, *rows_read):
     try:
-        return decode(path, *rows_read)[:rows].tobytes()
+        return decode(path, *rows_read)[rows].tobytes()
     except OSError:
         return None
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=400, deadline=None, derandomize=True)
 @given(
-    st.integers(1, 70),
-    st.integers(1, 70),
+    st.integers(1, 120),
+    st.tuples(st.integers(0, 119), st.integers(0, 119)),
     st.sampled_from(["RGB", "L"]),
-    st.sampled_from([{}, {"progressive": True}, {"restart_marker_rows": 1}, {"exif": exif(1)}, {"exif": exif(3)}]),
+    st.sampled_from([{}, {"progressive": True}, {"exif": exif(1)}, {"exif": exif(3)}])
+    | st.dictionaries(st.sampled_from(["restart_marker_rows", "restart_marker_blocks"]), st.integers(1, 7), max_size=1),
     st.integers(0, 2),
     st.sampled_from(["sound", "sound", "cut", "changed"]),
     st.floats(0.3, 0.99),
 )
-def test_the_top_of_a_jpeg_is_that_of_the_whole(tmp_path_factory, height, rows, mode, options, sampling, harm, where):
-    path = tmp_path_factory.getbasetemp() / "top.jpg"
+def test_some_rows_of_a_jpeg_are_those_of_the_whole(
+    tmp_path_factory, height, ends, mode, options, sampling, harm, where
+):
+    path = tmp_path_factory.getbasetemp() / "part.jpg"
+    top, bottom = sorted(end % height for end in ends)
+    rows = range(top, bottom + 1)
     Image.fromarray(pixels(height, height, 37)).convert(mode).save(path, subsampling=sampling, quality=95, **options)
     data = bytearray(path.read_bytes())
     at = int(where * len(data))
@@ -262,10 +267,11 @@ def test_the_top_of_a_jpeg_is_that_of_the_whole(tmp_path_factory, height, rows, 
     assert outcome(path, rows, lambda size: rows) == outcome(path, rows)
 
 
-def test_decoding_stops_below_the_rows_that_are_read(tmp_path, monkeypatch):
-    path = save(tmp_path / "a.jpg", pixels(0, 200, 30))
+@pytest.mark.parametrize(("options", "first"), [({}, 0), ({"restart_marker_rows": 1}, 32)])
+def test_decoding_leaves_out_rows_that_are_not_read(tmp_path, monkeypatch, options, first):
+    path = save(tmp_path / "a.jpg", pixels(0, 200, 30), **options)
     monkeypatch.setattr(np, "empty", np.zeros)
-    top = decode(path, lambda size: size[0] // 4)
-    assert_array_equal(top[:50], by_pillow(path)[:50])
-    assert top.shape == (200, 30, 3)
-    assert not top[60:].any()
+    part = decode(path, lambda size: range(40, size[0] // 4))
+    assert_array_equal(part[40:50], by_pillow(path)[40:50])
+    assert part.shape == (200, 30, 3)
+    assert part.any((1, 2)).nonzero()[0].tolist() == list(range(first, 52))
