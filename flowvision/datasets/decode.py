@@ -4,7 +4,6 @@ simplejpeg reads ordinary JPEGs and Pillow the rest. Both wrap libjpeg-turbo, gi
 the GIL.
 """
 
-import contextlib
 import io
 import math
 import os
@@ -24,6 +23,7 @@ RowsRead = Callable[[tuple[int, int]], range]
 """Says which rows will be read of an image of this height and width."""
 
 _FIRST_READ = 1 << 18  # Most photographs in one system call, and little of a huge file that is no JPEG.
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _ORIENTATION = 0x0112
 
 
@@ -38,21 +38,23 @@ def decode(path: str | os.PathLike[str], rows_read: RowsRead | None = None) -> P
     """Return the pixels of `default_loader(path)` as (H, W, 3), maybe read-only. Rows not read may be left unset."""
     import PIL.Image
 
-    with open(path, "rb", buffering=0) as file:
-        try:
-            return _decode(file, rows_read)
-        except PIL.UnidentifiedImageError:
-            found = "no known image format" if os.path.getsize(path) else "an empty file"
-            raise PIL.UnidentifiedImageError(_complaint(path, f"expected an image, found {found}")) from None
-        except PIL.Image.DecompressionBombError:
-            raise OSError(
-                f"cannot decode {os.fspath(path)}: it has more than the limit of {_pixel_limit():,} pixels. Shrink "
-                "it, or raise PIL.Image.MAX_IMAGE_PIXELS, which is half the limit."
-            ) from None
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's plugins answer damage with errors of many types.
-            raise OSError(_complaint(path, error)) from error
+    file = os.open(path, _READ_BYTES)  # `open` makes one more system call, and so gives up the GIL once more.
+    try:
+        return _decode(file, rows_read)
+    except PIL.UnidentifiedImageError:
+        found = "no known image format" if os.path.getsize(path) else "an empty file"
+        raise PIL.UnidentifiedImageError(_complaint(path, f"expected an image, found {found}")) from None
+    except PIL.Image.DecompressionBombError:
+        raise OSError(
+            f"cannot decode {os.fspath(path)}: it has more than the limit of {_pixel_limit():,} pixels. Shrink "
+            "it, or raise PIL.Image.MAX_IMAGE_PIXELS, which is half the limit."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's plugins answer damage with errors of many types.
+        raise OSError(_complaint(path, error)) from error
+    finally:
+        os.close(file)
 
 
 def _complaint(path: str | os.PathLike[str], cause: object) -> str:
@@ -61,24 +63,25 @@ def _complaint(path: str | os.PathLike[str], cause: object) -> str:
 
 def _pixel_limit() -> float:
     """The size at which Pillow refuses an image, so that one setting governs both decoders."""
-    from PIL import Image
+    import PIL.Image
 
-    return np.inf if Image.MAX_IMAGE_PIXELS is None else 2 * Image.MAX_IMAGE_PIXELS
+    return np.inf if PIL.Image.MAX_IMAGE_PIXELS is None else 2 * PIL.Image.MAX_IMAGE_PIXELS
 
 
-def _decode(file: io.FileIO, rows_read: RowsRead | None) -> Pixels:
-    from PIL import Image
+def _decode(file: int, rows_read: RowsRead | None) -> Pixels:
+    import PIL.Image
 
-    data = file.read(_FIRST_READ)
+    data = os.read(file, _FIRST_READ)
     if data.startswith(MAGIC):
-        with contextlib.suppress(ValueError):  # Then it is Pillow's to read or refuse.
-            jpeg = Jpeg(data + file.readall() if len(data) == _FIRST_READ else data)
+        try:
+            jpeg = Jpeg(data + io.FileIO(file, closefd=False).readall() if len(data) == _FIRST_READ else data)
             if math.prod(jpeg.size) <= _pixel_limit():
-                orientation = _orientation(Image.open(io.BytesIO(jpeg.data))) if jpeg.may_be_turned else None
+                orientation = _orientation(PIL.Image.open(io.BytesIO(jpeg.data))) if jpeg.may_be_turned else None
                 rows = rows_read(jpeg.size) if rows_read and orientation in (None, 1) else range(jpeg.size[0])
                 return _upright(jpeg.decode(rows), orientation)
-    file.seek(0)
-    with io.BufferedReader(file) as buffered, Image.open(buffered) as image:
+        except ValueError:
+            pass  # Then it is Pillow's to read or refuse.
+    with open(file, "rb", closefd=False) as buffered, PIL.Image.open(buffered) as image:
         image.load()  # First, as Pillow turns a TIFF itself while loading, and then drops the tag.
         return _upright(_rgb(image), _orientation(image))
 

@@ -146,10 +146,10 @@ class DatasetFolder(Dataset[tuple[Any, Any]]):
         return self._listed is not None and self.samples is self._listed and not self._listed.edited
 
     def _entry(self, index: int) -> tuple[Any, Any]:
-        if not -len(self.samples) <= index < len(self.samples):
-            raise IndexError(f"{type(self).__name__}: index {index} is out of range for {len(self.samples)} samples")
+        if not -(count := len(self.samples)) <= index < count:
+            raise IndexError(f"{type(self).__name__}: index {index} is out of range for {count} samples")
         path, label = self.samples[index]
-        if self._is_as_listed() and len(self.targets) == len(self.samples):
+        if self._is_as_listed() and len(self.targets) == count:
             label = self.targets[index]
             if getattr(label, "ndim", None) == 0:  # Making `targets` an array or a tensor changes no sample.
                 label = label.item()

@@ -102,7 +102,8 @@ def _number_at(data: bytes, at: int) -> int:
 
 def _segments(data: bytes) -> dict[int, int]:
     """Return where each kind of segment starts, up to the first scan or to anything unusual."""
-    found, at, last = dict[int, int](), 2, len(data) - 10
+    found: dict[int, int] = {}
+    at, last = 2, len(data) - 10  # So that the fields of any segment found are there to read.
     while at < last and _START_OF_SCAN not in found and data[at] == 0xFF != data[at + 1]:
         found[data[at + 1]] = at
         at += 2 + (data[at + 2] << 8 | data[at + 3])

@@ -1,14 +1,14 @@
 """Shares one batch's work among this process's part of the cores.
 
-The threads end with the batch. So there is no pool to pickle or close, and a later fork finds no thread that
-might hold a lock.
+Between batches the threads wait here, as starting one takes a good part of an image's time. They end before a fork.
 """
 
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from time import thread_time
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _WORTH_A_THREAD = 150e-6  # Seconds of work per item. Below this, threads lose more in passing the GIL around.
 _AHEAD = 2  # How many results each thread may have waiting. One decoded photograph can be tens of megabytes.
+_idle: deque[tuple[int, ThreadPoolExecutor]] = deque(maxlen=1)
 
 
 def free_cores() -> int:
@@ -52,7 +53,7 @@ class Threads:
         if (count := self._count(len(results))) == 1:
             seconds = work()
         else:
-            with ThreadPoolExecutor(count - 1, "flowvision") as pool:
+            with _pool_of(count) as pool:
                 helpers = [pool.submit(work) for _ in range(count - 1)]
                 seconds = work() + sum(helper.result() for helper in helpers)
         self._quick = seconds < _WORTH_A_THREAD * len(results)
@@ -71,7 +72,7 @@ class Threads:
         if (count := self._count(len(items))) == 1:
             yield from map(timed, items)
         else:
-            with ThreadPoolExecutor(count, "flowvision") as pool:
+            with _pool_of(count) as pool:
                 started: deque[Future[T]] = deque()
                 for item in items:
                     started.append(pool.submit(timed, item))
@@ -83,6 +84,29 @@ class Threads:
 
     def _count(self, items: int) -> int:
         return 1 if self._quick or items < 2 else min(items, free_cores())
+
+
+@contextmanager
+def _pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Lend a pool to one batch. It is kept for the next unless this one fails, or is broken off."""
+    size, pool = _take(_idle) or (0, None)
+    if pool is None or size != count:
+        pool = ThreadPoolExecutor(count, "flowvision")
+    try:
+        yield pool
+    except BaseException:
+        pool.shutdown(cancel_futures=True)
+        raise
+    _idle.append((count, pool))
+
+
+def _end_idle_threads() -> None:
+    while idle := _take(_idle):
+        idle[1].shutdown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_threads, after_in_child=_idle.clear)
 
 
 def _take(waiting: deque[T]) -> T | None:

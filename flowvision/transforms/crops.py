@@ -135,10 +135,11 @@ class _Flip(Transform):
     def __init__(self, p: float = 0.5) -> None:
         self.p = probability_of(type(self).__name__, p)
 
-    def draw(self, uniform: Rows, size: tuple[int, int]) -> Rows:
-        return (uniform[:, 0] < self.p).nonzero()[0]
+    def draw(self, uniform: Rows, size: tuple[int, int]) -> Rows | range:
+        """Return the rows to flip."""
+        return range(uniform.item() < self.p) if len(uniform) == 1 else (uniform[:, 0] < self.p).nonzero()[0]
 
-    def apply(self, pixels: Pixels, drawn: Rows) -> Pixels:
+    def apply(self, pixels: Pixels, drawn: Rows | range) -> Pixels:
         if not len(drawn):
             return pixels
         if is_picture(pixels) or len(drawn) == len(pixels):

@@ -144,11 +144,12 @@ def resize(
     if is_picture(pixels):
         whole = areas[0] == (0, 0, pixels.height, pixels.width)
         return _resize_picture(pixels if whole else crop(pixels, *areas[0]), size, mode)
-    if mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
-        return _pick(pixels, np.array(areas), size, centred=mode is Mode.NEAREST_EXACT or pixels.dtype == np.uint8)
-    antialias = bool(antialias) or pixels.dtype == np.uint8
-    if isinstance(pixels, np.ndarray) and pixels.dtype in (np.uint8, np.float32) and antialias and mode in _NATIVE:
+    is_bytes = pixels.dtype == np.uint8
+    antialias = bool(antialias) or is_bytes
+    if isinstance(pixels, np.ndarray) and (is_bytes or pixels.dtype == np.float32) and antialias and mode in _NATIVE:
         return _resize_natively(pixels, areas, size, mode)
+    if mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
+        return _pick(pixels, np.array(areas), size, centred=mode is Mode.NEAREST_EXACT or is_bytes)
     if is_host_bytes(pixels):
         return through_pictures(pixels, lambda picture, row: resize(picture, [areas[row]], size, mode))
     return _resize_by_products(pixels, np.array(areas), size, mode, antialias)

@@ -103,21 +103,23 @@ def test_our_transforms_take_the_whole_batch_path(root):
 
 
 @pytest.mark.parametrize("more", [(), (lambda image: image,)], ids=["ours", "foreign"])
-def test_every_core_decodes_and_no_thread_is_left(root, monkeypatch, more):
-    together, names = threading.Barrier(3), set()
+def test_every_core_decodes_and_a_fork_finds_no_thread(root, monkeypatch, more):
+    together, threads = threading.Barrier(3), set()
 
     def meet(path, rows_read=None):
-        if (name := threading.current_thread().name) not in names:
-            names.add(name)
+        if (thread := threading.current_thread()) not in threads:
+            threads.add(thread)
             together.wait(20)
         return decode(path)
 
     monkeypatch.setattr(folder, "decode", meet)
     monkeypatch.setattr(batches, "_stack_if_small", lambda *arguments: None)
-    dataset, before = ImageFolder(root, augment(*more)), threading.active_count()
-    next(iter(DataLoader(dataset, 12)))
-    assert len(names) == 3
-    assert threading.active_count() <= before  # An earlier test's thread may have ended meanwhile.
+    next(iter(DataLoader(ImageFolder(root, augment(*more)), 12)))
+    assert len(threads) == 3
+    helpers = threads - {threading.current_thread()}
+    assert all(thread.is_alive() for thread in helpers)
+    next(iter(DataLoader(range(1), num_workers=1, multiprocessing_context="fork")))
+    assert not any(thread.is_alive() for thread in helpers)
 
 
 @pytest.mark.parametrize("role", ["transform", "target_transform", "loader"])
