@@ -73,6 +73,17 @@ def split_groups(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def each_group(kernel: Kernel, most: int) -> list[Kernel]:
+    """Return a plain convolution for each group of a grouped one, if there are at most `most`."""
+    grouped = split_groups(kernel)
+    group = next((axis for axis in grouped.axes if axis not in kernel.axes), None)
+    if group is None or group.size > most:
+        return [kernel]
+    axes = tuple(axis for axis in grouped.axes if axis != group)
+    parts = [grouped.substitute({group: Index.of(number)}) for number in range(group.size)]
+    return [replace(part, name=f"{kernel.name}_{number}", axes=axes) for number, part in enumerate(parts)]
+
+
 def _every(axis: Axis, steps: Sequence[int]) -> dict[Axis, Index]:
     """`axis` in terms of a shorter one that has only `steps`, which are evenly spaced."""
     return {axis: Index.of(Axis(axis.name, len(steps))) * (steps[1] - steps[0] if steps[1:] else 0) + steps[0]}

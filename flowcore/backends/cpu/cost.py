@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from flowcore.backends.cpu.addresses import merge, offset_of
 from flowcore.backends.cpu.instructions import LIBM
+from flowcore.backends.cpu.runs import MIN_LANES, find_runs
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, loads
 from flowcore.symbolic.index import Axis, Index
@@ -26,6 +27,8 @@ LATENCY = 4
 """Cycles before an accumulator can be used again."""
 VECTOR_TRAFFIC, BROADCAST_TRAFFIC = 0.25, 0.06
 """Cycles that a load of new data costs in the caches, on average, beyond its turn in the core."""
+STREAM_TRAFFIC = 0.6
+"""The same, if the lanes are summed. Then no operand is small enough to stay in the first cache."""
 JUMP = 8
 """The operations that an access is worth if it does not follow on from the one before."""
 FEW_TERMS = 32
@@ -33,6 +36,12 @@ WITHOUT_LANES = 3
 """A scalar loop through blocked buffers fetches a cache line for each element, so it should not win a near tie."""
 ROW = 12
 """The operations that a transposed vector is worth. Beyond its shuffles, later kernels often have to undo it."""
+RUN = 3
+"""The operations that a masked access is worth, with its shuffles."""
+FEW_ROWS, NEW_ROW = 8, 24
+"""Memory keeps up with so many separate rows that a product's tile ends in. Each further one costs these cycles."""
+MANY_RESULTS = 1 << 14
+"""Vectors. Fewer are likely to be in a cache."""
 FAR = 256
 """A fold whose vectors lie this many elements apart meets a new page, or the same few cache sets, at every step."""
 MAX_TILE_INSTRUCTIONS = 600
@@ -116,6 +125,8 @@ class _Access(NamedTuple):
     offset: Index
     scattered: bool
     row: Axis | None
+    runs: int = 0
+    """How many masked accesses would do instead, if few would."""
 
 
 class _Estimate:
@@ -149,7 +160,7 @@ class _Estimate:
         else:
             order = self._fold_order()
             choices = [(order, tile) for tile in self._fold_tiles(target)]
-            costs = [self._ends(tile) + self._fold(tile) for _, tile in choices]
+            costs = [self._ends(tile) + self._fold(tile) + self._rows(tile) for _, tile in choices]
         order, tile = choices[costs.index(min(costs))]
         return Schedule(self.merged, order, self.fold, self.lane_axis, self.lanes, tile, min(costs))
 
@@ -185,11 +196,18 @@ class _Estimate:
         jumps = [count / tile.get(axis, 1) for axis, count in self.fastest.items() if axis != innermost]
         return self.results * JUMP * sum(jumps) / PER_CYCLE
 
+    def _rows(self, tile: Tile) -> float:
+        if self.results < MANY_RESULTS or not self.outline.is_contraction:
+            return 0
+        size = math.prod(tile.values())
+        rows = sum(count * size / tile.get(axis, 1) for axis, count in self.fastest.items())
+        return self.results / size * NEW_ROW * max(0, rows - FEW_ROWS)
+
     def _ends(self, tile: Tile) -> float:
         """Cycles outside the fold. Scattered lanes come one by one, or a row of the tile at a time."""
         lanes, operations = self.lanes, float(self.outline.body)
-        for _, scattered, row in self.ends:
-            operations += 1 if not scattered else ROW + lanes / tile[row] if row in tile else 2 * lanes
+        for _, scattered, row, runs in self.ends:
+            operations += 1 if not scattered else ROW + lanes / tile[row] if row in tile else RUN * runs or 2 * lanes
         if self.lane_axis is None:
             operations *= WITHOUT_LANES
         if self.lane_axis in self.fold:
@@ -206,7 +224,7 @@ class _Estimate:
     def _pass(self, tile: Tile) -> float:
         """Cycles of one step of the fold, for a whole tile."""
         reads = traffic = 0.0
-        for offset, scattered, _ in self.operands:
+        for offset, scattered, *_ in self.operands:
             own = [axis for axis in tile if axis in offset.axes]
             count = math.prod([tile[axis] for axis in own])
             reads += count * (2 * self.lanes if scattered else 1)
@@ -214,6 +232,7 @@ class _Estimate:
             step = abs(offset.terms.get(self.fold[-1], 0)) if self.fold else 0
             slides = step and any(step <= offset.terms.get(axis, 0) < step * self.fold[-1].size for axis in own)
             each = VECTOR_TRAFFIC if self.lane_axis in offset.axes else BROADCAST_TRAFFIC
+            each = STREAM_TRAFFIC if self.outline.is_contraction and self.lane_axis in self.fold else each
             traffic += count * each / (2 if slides else 1)
             traffic += JUMP / PER_CYCLE * (step >= FAR and self.lane_axis in offset.axes)
         return max(self.outline.step * math.prod(tile.values()) / PER_CYCLE, reads / PER_CYCLE, LATENCY) + traffic
@@ -259,8 +278,12 @@ def access_of(offset: Index, axis: Axis | None, lanes: int) -> _Access:
     if axis is None or axis not in offset.axes:
         return _Access(offset, False, None)
     lane, block = Axis(LANE, min(lanes, axis.size)), Axis("block", -(-axis.size // lanes))
-    if offset.substitute({axis: Index.of(block) * lanes + Index.of(lane)}).stride(lane) in (0, 1):
+    in_block = offset.substitute({axis: Index.of(block) * lanes + Index.of(lane)})
+    if (stride := in_block.stride(lane)) in (0, 1):
         return _Access(offset, False, None)
+    if abs(stride or 0) * MIN_LANES <= lanes:
+        if runs := find_runs({n: in_block.substitute({lane: Index.of(n)}) for n in range(lane.size)}, lanes):
+            return _Access(offset, True, None, len(runs))
     for other in sorted(offset.axes - {axis}):
         along = Axis(LANE, min(lanes, other.size))
         if offset.substitute({other: Index.of(along)}).stride(along) == 1:

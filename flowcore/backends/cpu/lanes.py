@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from flowcore.backends.cpu.addresses import Address, offset_of
@@ -17,6 +17,8 @@ from flowcore.symbolic.index import Axis, Index, Position, row_major, with_item
 WIDE = 32
 """A convolution with more filters has them in its lanes, so that a wide network keeps one layout throughout."""
 MIN_REUSE = 32
+LONG_WAIT = 128
+"""Steps. By then a cache line that was read has left the first cache."""
 
 
 class Pack(NamedTuple):
@@ -39,9 +41,10 @@ class Choice(NamedTuple):
     """Of the buffers that the kernel writes."""
     packs: dict[Element, Pack]
 
-    @property
-    def cycles(self) -> float:
-        return self.schedule.cycles + sum(math.prod(pack.layout.shape) for pack in self.packs.values()) / PER_CYCLE
+    def cycles(self, made: Container[tuple[Element, Layout]]) -> float:
+        """The copies that have been `made` for an earlier kernel are free."""
+        copied = [pack.layout.shape for pack in self.packs.values() if pack[:2] not in made]
+        return self.schedule.cycles + sum(map(math.prod, copied)) / PER_CYCLE
 
 
 def choices(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) -> Iterator[Choice]:
@@ -105,15 +108,35 @@ def _candidates(kernel: Kernel, lanes: int) -> list[Axis]:
 def _packs(kernel: Kernel, layouts: Mapping[Buffer, Layout], axis: Axis, lanes: int) -> Iterator[tuple[Element, Pack]]:
     assert kernel.fold is not None
     for element in loads(kernel.step):
-        if isinstance(element, Address) or axis not in element.axes:
+        if isinstance(element, Address):
+            continue
+        is_reused = kernel.size * kernel.fold.length >= MIN_REUSE * element.buffer.size
+        if axis not in element.axes:
+            if is_reused and (nearer := _nearer_axis(kernel, element, layouts[element.buffer])):
+                yield element, _pack(element, nearer, lanes)
             continue
         offset = offset_of(element, layouts)
         is_far = kernel.fold.axes and abs(offset.stride(kernel.fold.axes[-1]) or 0) >= FAR
-        is_reused = kernel.size * kernel.fold.length >= MIN_REUSE * element.buffer.size
         if access_of(offset, axis, lanes).scattered or (is_far and is_reused and axis in kernel.axes):
             pack = _pack(element, axis, lanes)
             if pack.offset != offset and not access_of(pack.offset, axis, lanes).scattered:
                 yield element, pack
+
+
+def _nearer_axis(kernel: Kernel, element: Element, layout: Layout) -> Axis | None:
+    """A broadcast takes one number from a block, so the loops should soon come back for the next.
+
+    If they would not, return an axis along which to block a copy.
+    """
+
+    def wait(axis: Axis) -> int:
+        alike = element.axes.intersection(kernel.axes) if axis in kernel.axes else element.axes.difference(kernel.axes)
+        return math.prod(other.size for other in alike - {axis})
+
+    if layout.lane_dim is None or min(map(wait, element.at[layout.lane_dim].axes), default=0) < LONG_WAIT:
+        return None
+    plain = [axis for index in element.at if not _slides(index) for axis in index.axes if index.stride(axis) == 1]
+    return next((axis for axis in plain if wait(axis) < LONG_WAIT and 2 * axis.size >= layout.lanes), None)
 
 
 def _pack(element: Element, axis: Axis, lanes: int) -> Pack:

@@ -72,6 +72,7 @@ class _Emitter:
             self.guards.append(Guard(Index.of(axis), axis.size))
         self.ranges: dict[Axis, tuple[str, str]] = {}
         self.tasks, self.ahead = self._share_out(), prefetch.distances(kernel, schedule)
+        self.spreads = prefetch.spreads_ends(kernel, schedule)
 
     def _share_out(self) -> int:
         """Work out which passes belong to this task, and return the number of tasks."""
@@ -99,7 +100,7 @@ class _Emitter:
         kernel = self.kernel
         lane = self.lane if self.schedule.lane_axis in kernel.axes else Axis(LANE, 1)
         tile = self._point(nest, {}, lane)
-        self._prefetch(nest, points, kernel.ends)
+        self._prefetch(nest, points, () if self.spreads else kernel.ends)
         given = [_totals(kernel.body, result) for result in totals]
         for load in (scalar for scalar in kernel.body if scalar.instruction == "load"):
             if rows := Rows.find(tile, points, load.detail):
@@ -152,6 +153,8 @@ class _Emitter:
                     self._steps(nest, guards, tile)
                 return
             for inner in self._loop(axes[0], nest):
+                if self.spreads and len(nest.values) == len(self.kernel.axes):
+                    self._prefetch_ends(inner, axes[0])
                 self._fold_loops(axes[1:], inner, guards, tile)
 
     def _steps(self, nest: _Nest, guards: list[Guard], tile: list[tuple[Places, str]]) -> None:
@@ -181,6 +184,14 @@ class _Emitter:
                 self.asm.do(
                     f"call void @llvm.prefetch.p0(ptr {point.address(element.buffer, offset)}, i32 0, i32 2, i32 1)"
                 )
+
+    def _prefetch_ends(self, nest: _Nest, axis: Axis) -> None:
+        """In each pass of the fold's outermost loop, take the next share of the tile's longer side."""
+        long = max(nest.tile.values(), key=lambda place: place.size)
+        count = -(-long.size // axis.size)
+        share = [{long: (nest.values[axis] * count + number) % long.size} for number in range(count)]
+        across = [places for places in nest.points() if places[long] == Index.of(0)]
+        self._prefetch(nest, [places | along for along in share for places in across], self.kernel.ends)
 
     def _merge_lanes(self, register: str) -> str:
         fold, width = self.kernel.fold, self.lane.size

@@ -8,8 +8,9 @@ from functools import cache, reduce
 from flowcore.backends.cpu import halves, instructions, pairs, polynomials
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.instructions import literal, memory_type, register_type, vector_type
+from flowcore.backends.cpu.runs import MIN_LANES, Run, find_runs
 from flowcore.compiler.kernel import Buffer, Element, Layouts, is_indexed
-from flowcore.dtypes import DType, float32, is_half
+from flowcore.dtypes import DType, float32, int32, int64, is_half
 from flowcore.symbolic.index import Axis, Guard, Index
 from flowcore.symbolic.scalar import Scalar, walk
 
@@ -55,8 +56,15 @@ class Point:
 
     def mask(self, guards: Sequence[Guard]) -> str:
         """The lanes in which the guards, already in terms of counters, all hold."""
-        lanes = self.lanes if any(self.lane in guard.value.axes for guard in guards) else self.lanes[:1]
-        return self._gather("i1", [self.condition([guard.substitute(lane) for guard in guards]) for lane in lanes])
+        even = [g for g in guards if g.value.stride(self.lane) and len(g.value.axes) > 1 and not g.always]
+        rest = [guard for guard in guards if guard not in even]
+        lanes = self.lanes if any(self.lane in guard.value.axes for guard in rest) else self.lanes[:1]
+        mask = self._gather("i1", [self.condition([guard.substitute(lane) for guard in rest]) for lane in lanes])
+        for value, size in even:
+            dtype = int32 if max(-value.low, value.high, size) < 1 << 31 else int64
+            compared = f"{vector_type(dtype, self.width)} {self._counting(value, dtype)}, {literal(size, dtype)}"
+            mask = self.asm.value(f"and <{self.width} x i1> {mask}, {self.asm.value(f'icmp ult {compared}')}")
+        return mask
 
     def condition(self, guards: Sequence[Guard]) -> str:
         if any(guard.never for guard in guards):
@@ -102,10 +110,19 @@ class Point:
             address = self.address(element.buffer, offset.substitute(self.lanes[0]))
             self.asm.do(f"store {vector} {register}, ptr {address}, align {dtype.itemsize}")
             return
-        for number, lane in enumerate(self.lanes):
+        runs = self._runs(offset, guards)
+        for run in runs:
+            run.store(self.asm, self.address(element.buffer, run.start), self.mask(guards), register, dtype, self.width)
+        for number, lane in enumerate(() if runs else self.lanes):
             with self.asm.when(self.condition([guard.substitute(lane) for guard in guards])):
                 value = self.asm.value(f"extractelement {vector} {register}, i32 {number}")
                 self.asm.do(f"store {type_} {value}, ptr {self.address(element.buffer, offset.substitute(lane))}")
+
+    def _runs(self, offset: Index, guards: Sequence[Guard]) -> list[Run]:
+        if abs(offset.stride(self.lane) or 0) * MIN_LANES > self.width:
+            return []
+        lanes = {n: lane for n, lane in enumerate(self.lanes) if not any(g.substitute(lane).never for g in guards)}
+        return find_runs({number: offset.substitute(lane) for number, lane in lanes.items()}, self.width)
 
     def _is_whole_block(self, element: Element, across: Sequence[Guard]) -> bool:
         """Whether the guards only cut a block short. A blocked layout has room for the lanes past its end."""
@@ -169,6 +186,10 @@ class Point:
         stride = offset.stride(self.lane) if self._is_whole_block(element, across) else None
         if stride == 1:
             register = read(vector, lanes[0])
+        elif stride != 0 and (runs := self._runs(offset, guards)):
+            register, mask = "zeroinitializer", self.mask(guards)
+            for run in runs:
+                register = run.load(self.asm, self.address(buffer, run.start), mask, register, buffer.dtype, self.width)
         else:
             register = self._gather(type_, [read(type_, lane) for lane in (lanes[:1] if stride == 0 else lanes)])
         if buffer.dtype.kind == "b":
@@ -176,10 +197,13 @@ class Point:
         return register
 
     def _counting(self, index: Index, dtype: DType) -> str:
-        vector = self._gather("i64", [self._index(index.substitute(lane)) for lane in self.lanes])
-        if dtype.itemsize == 8:
-            return vector
-        return self.asm.value(f"trunc <{self.width} x i64> {vector} to {vector_type(dtype, self.width)}")
+        step, type_ = index.stride(self.lane), vector_type(dtype, self.width)
+        lanes = self.lanes if step is None else self.lanes[:1]
+        vector = self._gather("i64", [self._index(index.substitute(lane)) for lane in lanes])
+        if dtype.itemsize < 8:
+            vector = self.asm.value(f"trunc <{self.width} x i64> {vector} to {type_}")
+        steps = ", ".join(f"{register_type(dtype)} {number * (step or 0)}" for number in range(self.width))
+        return self.asm.value(f"add {type_} {vector}, <{steps}>") if step else vector
 
     def _gather(self, type_: str, scalars: list[str]) -> str:
         """A vector of one scalar for each lane, or of one for all."""

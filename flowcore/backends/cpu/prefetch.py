@@ -21,6 +21,8 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
         # Vectors that a window slides over would be asked for again at every step.
         slides = {e for e in elements for a in kernel.axes if e.at[0].stride(a) == abs(e.at[0].stride(inner) or 0) > 0}
         elements = [e for e in elements if e not in slides or schedule.lane_axis not in e.axes]
+        if spreads_ends(kernel, schedule):
+            elements += [element for element in kernel.ends if element.axes >= set(kernel.axes)]
     else:
         elements = kernel.ends if len(kernel.ends) > MANY_STREAMS else []
     found = {}
@@ -32,3 +34,9 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
             )
             found[element] = step * -(-AHEAD_BYTES // (step * itemsize or 1))
     return found
+
+
+def spreads_ends(kernel: Kernel, schedule: Schedule) -> bool:
+    """Whether what follows the fold is asked for during it. A whole tile at once is more than a core has room for."""
+    has_outer_loop = kernel.fold is not None and len(kernel.fold.axes) > 1
+    return kernel.is_contraction and has_outer_loop and bool(schedule.tile) and schedule.lane_axis in kernel.axes

@@ -70,9 +70,12 @@ class _Scheduler:
         yield from product
 
     def _choose(self, kernel: Kernel) -> Choice:
-        best, *others = sorted(choices(kernel, self.layouts, self.target), key=lambda choice: choice.cycles)
-        close = [choice for choice in others if choice.cycles < 2 * best.cycles and kernel.is_contraction]
-        return min([best, *close], key=lambda choice: choice.cycles + self._aftermath(choice)) if close else best
+        best, *others = sorted(choices(kernel, self.layouts, self.target), key=self._cycles)
+        close = [choice for choice in others if self._cycles(choice) < 2 * self._cycles(best) and kernel.is_contraction]
+        return min([best, *close], key=lambda choice: self._cycles(choice) + self._aftermath(choice)) if close else best
+
+    def _cycles(self, choice: Choice) -> float:
+        return choice.cycles(self.packed)
 
     def _aftermath(self, choice: Choice) -> float:
         """The cycles of the kernels that a contraction's result flows through, as far as the next contraction."""
@@ -81,8 +84,8 @@ class _Scheduler:
             if not layouts.keys().isdisjoint(kernel.buffers):
                 # A direct product reads any layout alike, but the transform that stands in for it does not.
                 first, *_ = winograd.rewrite(kernel, layouts, self.target.vector_bytes // 4) or [split_groups(kernel)]
-                best = min(choices(first, ChainMap(layouts, self.layouts), self.target), key=lambda each: each.cycles)
-                layouts, cycles = layouts | best.layouts, cycles + best.cycles
+                best = min(choices(first, ChainMap(layouts, self.layouts), self.target), key=self._cycles)
+                layouts, cycles = layouts | best.layouts, cycles + self._cycles(best)
                 if kernel.is_contraction:
                     break
         return cycles

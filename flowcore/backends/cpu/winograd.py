@@ -18,6 +18,7 @@ import numpy as np
 from flowcore.backends.cpu.cost import PER_CYCLE
 from flowcore.backends.cpu.lanes import blocked
 from flowcore.compiler.kernel import Buffer, Element, Fold, Kernel, Layouts, total
+from flowcore.compiler.split import each_group
 from flowcore.dtypes import bool_, float32, widened
 from flowcore.symbolic.index import Axis, Guard, Index, combine, position, row_major
 from flowcore.symbolic.scalar import Scalar, constant, select
@@ -28,6 +29,8 @@ POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 """By the side of a tile of the image, where the polynomials are evaluated. These round less than 1 and 2 do."""
 TRANSFORM_CYCLES = 12
 """What it costs to compute a transformed vector, store it and load it again."""
+MAX_GROUPS = 4
+"""Each has kernels of its own to compile."""
 
 Matrix = list[list[float]]
 Grid = list[list[Scalar]]
@@ -42,7 +45,16 @@ class _Window(NamedTuple):
 
 
 def rewrite(kernel: Kernel, layouts: Layouts, lanes: int) -> list[Kernel] | None:
-    """Return four kernels that do the work of `kernel` sooner, and lay out their buffers, or else return None."""
+    """Return kernels that do the work of `kernel` sooner, and lay out their buffers, or else return None."""
+    forms = []
+    for group in each_group(kernel, MAX_GROUPS):
+        if (form := _best_form(group, lanes)) is None:
+            return None
+        forms.append(form)
+    return [part for form in forms for part in form.kernels(layouts)]
+
+
+def _best_form(kernel: Kernel, lanes: int) -> _Form | None:
     if any(widened(element.buffer.dtype) != float32 for element in kernel.factors):
         return None
     for image, other in itertools.permutations(kernel.factors, 2):
@@ -52,7 +64,7 @@ def rewrite(kernel: Kernel, layouts: Layouts, lanes: int) -> list[Kernel] | None
             forms = [_Form(kernel, image, other, windows, side, lanes) for side in SIDES[taps.pop()]]
             best = min(forms, key=_Form.cycles)
             if best.is_regular() and best.cycles() < best.direct_cycles():
-                return best.kernels(layouts)
+                return best
     return None
 
 
