@@ -12,7 +12,7 @@ from flowcore.backends.cpu.cost import FAR, PER_CYCLE, Outline, Schedule, access
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, loads
 from flowcore.dtypes import Shape, float32, is_float, widened
-from flowcore.symbolic.index import Axis, Index, Position, row_major, with_item
+from flowcore.symbolic.index import Axis, Index, Position, make_axes, position, row_major, with_item
 
 WIDE = 32
 """A convolution with more filters has them in its lanes, so that a wide network keeps one layout throughout."""
@@ -43,8 +43,8 @@ class Choice(NamedTuple):
 
     def cycles(self, made: Container[tuple[Element, Layout]]) -> float:
         """The copies that have been `made` for an earlier kernel are free."""
-        copied = [pack.layout.shape for pack in self.packs.values() if pack[:2] not in made]
-        return self.schedule.cycles + sum(map(math.prod, copied)) / PER_CYCLE
+        copies = {pack[:2] for pack in self.packs.values() if pack[:2] not in made}
+        return self.schedule.cycles + sum(math.prod(layout.shape) for _, layout in copies) / PER_CYCLE
 
 
 def choices(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) -> Iterator[Choice]:
@@ -63,8 +63,10 @@ def choices(kernel: Kernel, layouts: Mapping[Buffer, Layout], target: Target) ->
     for axis, new in [*options, (None, dense)]:
         known = ChainMap(new, layouts)  # type: ignore[arg-type]
         packs = dict(_packs(kernel, known, axis, lanes)) if axis and kernel.is_contraction else {}
-        outline = Outline.of(kernel, known, {element: pack.offset for element, pack in packs.items()})
-        yield Choice(best_schedule(outline, axis, lanes if axis else 1, target), new, packs)
+        turned = dict(_turned(kernel, known, axis, lanes)) if axis else {}
+        for copies in [packs, turned | packs] if turned else [packs]:
+            outline = Outline.of(kernel, known, {element: pack.offset for element, pack in copies.items()})
+            yield Choice(best_schedule(outline, axis, lanes if axis else 1, target), new, copies)
 
 
 def blocked(shape: Shape, dim: int, lanes: int) -> Layout:
@@ -121,6 +123,18 @@ def _packs(kernel: Kernel, layouts: Mapping[Buffer, Layout], axis: Axis, lanes: 
             pack = _pack(element, axis, lanes)
             if pack.offset != offset and not access_of(pack.offset, axis, lanes).scattered:
                 yield element, pack
+
+
+def _turned(kernel: Kernel, layouts: Mapping[Buffer, Layout], axis: Axis, lanes: int) -> Iterator[tuple[Element, Pack]]:
+    """Copies, blocked along `axis`, of the other inputs that are blocked along another."""
+    if len(kernel.step) + len(kernel.body) == 1:  # It is such a copy.
+        return
+    for scalar in [*(() if kernel.is_contraction else kernel.step), *kernel.body]:
+        if scalar.instruction == "load" and not isinstance(element := scalar.detail, Address):
+            buffer, dim = element.buffer, layouts[element.buffer].lane_dim
+            if dim is not None and axis in element.axes - element.at[dim].axes:
+                if (layout := layout_for(element, axis, lanes)).lane_dim is not None:
+                    yield element, Pack(Element(buffer, position(make_axes("i", buffer.shape))), layout, element.at)
 
 
 def _nearer_axis(kernel: Kernel, element: Element, layout: Layout) -> Axis | None:

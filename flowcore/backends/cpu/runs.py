@@ -47,7 +47,9 @@ def find_runs(offsets: Mapping[int, Index], width: int) -> list[Run]:
     """Group lanes by their offsets. There are no runs if they would be short, or if two lanes meet."""
     found: list[Run] = []
     for lane, offset in sorted(offsets.items(), key=lambda item: item[1].constant):
-        near = [run for run in found if run.start.terms == offset.terms and offset.constant - run.start.constant < width]
+        near = [
+            run for run in found if run.start.terms == offset.terms and offset.constant - run.start.constant < width
+        ]
         if near:
             near[0].slots[lane] = offset.constant - near[0].start.constant
         else:

@@ -1,7 +1,7 @@
 """Fits kernels to the CPU, in running order: each takes its inputs as they lie, and lays out its results."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from flowcore.backends.cpu import pairs, tasks, winograd
@@ -41,12 +41,13 @@ class _Scheduler:
             return
         kernel = split_groups(kernel)
         choice = self._choose(kernel)
-        for element, (source, layout, at) in choice.packs.items():
+        for source, layout, _ in choice.packs.values():
             if (source, layout) not in self.packed:
                 packed = self.packed[source, layout] = Buffer(layout.shape, source.buffer.dtype)
                 self.layouts[packed] = layout
                 yield from self.fit(_copy(f"{kernel.name}_pack", source, packed))
-            kernel = _reading(kernel, element, Element(self.packed[source, layout], at))
+        if choice.packs:
+            kernel = _reading(kernel, {old: Element(self.packed[new[:2]], new.at) for old, new in choice.packs.items()})
         self.layouts |= choice.layouts
 
         chosen = choice.schedule
@@ -105,5 +106,7 @@ def _copy(name: str, source: Element, to: Buffer) -> Kernel:
     return Kernel(name, tuple(axis for axis in axes if axis.size > 1), ((Element(to, position(axes)), source.load()),))
 
 
-def _reading(kernel: Kernel, old: Element, new: Element) -> Kernel:
-    return kernel.map_leaves(lambda leaf: new.load() if leaf.instruction == "load" and leaf.detail == old else leaf)
+def _reading(kernel: Kernel, instead: Mapping[Element, Element]) -> Kernel:
+    return kernel.map_leaves(
+        lambda x: instead[x.detail].load() if x.instruction == "load" and x.detail in instead else x
+    )
