@@ -27,6 +27,8 @@ MAX_DIVISIONS = 24
 """Bounds an index map's length, which could otherwise double with each view in a chain."""
 MAX_WRITES = 4
 SMALL = 4096
+WORTH_REPEATING, MAX_REPEATED = 1 << 18, 4
+"""With so many elements, a value costs more to store and load than a chain of so many ops costs to repeat."""
 
 
 @dataclass(eq=False)
@@ -137,7 +139,7 @@ class _Partition:
         once = all(reader is cluster for reader, _ in reads) and len(reads) * self.iterations[cluster] < 2 * node.size
         widens = node.op is pointwise.cast and node.inputs[0].dtype.itemsize < node.dtype.itemsize
         return (
-            (once or widens or node.op is views.pad)
+            (once or widens or node.op is views.pad or self._saves_a_store(node, reads))
             and not needs_loop(node)
             and node.op is not pointwise.stored
             and all(
@@ -147,6 +149,20 @@ class _Partition:
                 for reader, at in reads
             )
         )
+
+    def _saves_a_store(self, node: Node, reads: list[tuple[Cluster, Position]]) -> bool:
+        """Whether each reader can compute a large value from what it reads anyway, as with the sigmoid in SiLU."""
+
+        def follows(value: Node, read: tuple[Cluster, Position], steps: int) -> bool:
+            return value.family is Family.POINTWISE and all(
+                _elements(source) <= SMALL
+                or read in self.reads.get(source, ())
+                or (steps > 1 and follows(source, read, steps - 1))
+                for source in value.inputs
+            )
+
+        is_plain = len(reads) <= 3 and all(self.iterations[reader] == node.size for reader, _ in reads)
+        return node.size >= WORTH_REPEATING and is_plain and all(follows(node, read, MAX_REPEATED) for read in reads)
 
     def _reads_old_state(self, node: Node, cluster: Cluster, at: Position) -> bool:
         """A cluster that writes state in place may read only the very elements that it is about to replace."""
@@ -197,6 +213,13 @@ def _settings_first(clusters: list[Cluster]) -> list[Cluster]:
         if node.size <= SMALL and not needs_loop(node) and all(x.op is None or x in early for x in cluster.inputs):
             early.add(node)
     return sorted(clusters, key=lambda cluster: cluster.outputs[0] not in early)
+
+
+def _elements(node: Node) -> int:
+    """How many elements of memory lie behind `node`."""
+    while node.family is Family.VIEW:
+        node = node.inputs[0]
+    return 0 if node.family is Family.SOURCE else node.size
 
 
 def _fold_length(node: Node) -> int:

@@ -179,7 +179,10 @@ class _Emitter:
                 point = self._point(nest, places, self.lane)
                 offset = element.substitute(point.values).at[0].substitute(point.lanes[0]) + self.ahead[element]
                 lines[Index(offset.terms), offset.constant * element.buffer.dtype.itemsize // CACHE_LINE] = offset
-            for offset in lines.values():
+            offsets = list(lines.values())
+            if len({terms for terms, _ in lines}) > 2:  # The tile starts anywhere in a block, so it lies in two.
+                offsets = [offsets[0], offsets[-1]]
+            for offset in offsets:
                 self.asm.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
                 self.asm.do(
                     f"call void @llvm.prefetch.p0(ptr {point.address(element.buffer, offset)}, i32 0, i32 2, i32 1)"
