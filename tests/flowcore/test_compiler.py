@@ -36,6 +36,16 @@ def test_bias_and_activation_join_their_convolution():
     assert len(cluster.outputs) == 1
 
 
+@pytest.mark.parametrize(("rows", "sigmoids"), [(8, 1), (512, 2)])
+def test_a_large_sigmoid_is_computed_again_by_whoever_reads_its_input_anyway(rows, sigmoids):
+    def gradient(x, w):
+        (F.silu(x.requires_grad_()) @ w).square().sum().backward()
+        return x.grad
+
+    clusters = clusters_of(gradient, (rows, 512), (512, 20))
+    assert sum("sigmoid" in ops_of(cluster) for cluster in clusters) == sigmoids
+
+
 def test_constants_repeats_and_dead_code_are_removed():
     def function(x):
         x.log()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +72,12 @@ def _compiler_version() -> str:
 class _LoadedPlan:
     def __init__(self, arena_bytes: int, libraries: list[Any], rows: Sequence[tuple[int, Any]]) -> None:
         """A row is a kernel's number of tasks, and the places of its buffers."""
-        # The job holds bare addresses of the libraries and tables, so they are kept here.
+        # The job holds bare addresses of the libraries and the table, so they are kept here.
         self.arena_bytes, self.libraries = arena_bytes, libraries
-        self.tables = [np.array(places, np.int64) for _, places in rows]
-        kernels = zip(libraries, self.tables, rows, strict=True)
-        self.steps = [(library["kernel"], table.ctypes.data, tasks) for library, table, (tasks, _) in kernels]
+        self.table = np.array([place for _, places in rows for place in places], np.int64)
+        starts = accumulate([len(places) * self.table.strides[0] for _, places in rows], initial=self.table.ctypes.data)
+        kernels = zip(libraries, starts, rows, strict=False)
+        self.steps = [(library["kernel"], start, tasks) for library, start, (tasks, _) in kernels]
         self.job = threads.make_job(self.steps)
         self.job_address = self.job.ctypes.data
         self.most_tasks = max((tasks for tasks, _ in rows), default=1)

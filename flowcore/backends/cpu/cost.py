@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from flowcore.backends.cpu.addresses import merge, offset_of
 from flowcore.backends.cpu.instructions import LIBM
-from flowcore.backends.cpu.runs import MIN_LANES, find_runs
+from flowcore.backends.cpu.runs import find_runs
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, loads
 from flowcore.symbolic.index import Axis, Index
@@ -279,11 +279,10 @@ def access_of(offset: Index, axis: Axis | None, lanes: int) -> _Access:
         return _Access(offset, False, None)
     lane, block = Axis(LANE, min(lanes, axis.size)), Axis("block", -(-axis.size // lanes))
     in_block = offset.substitute({axis: Index.of(block) * lanes + Index.of(lane)})
-    if (stride := in_block.stride(lane)) in (0, 1):
+    if in_block.stride(lane) in (0, 1):
         return _Access(offset, False, None)
-    if abs(stride or 0) * MIN_LANES <= lanes:
-        if runs := find_runs({n: in_block.substitute({lane: Index.of(n)}) for n in range(lane.size)}, lanes):
-            return _Access(offset, True, None, len(runs))
+    if runs := find_runs(in_block, lane, range(lane.size), lanes):
+        return _Access(offset, True, None, len(runs))
     for other in sorted(offset.axes - {axis}):
         along = Axis(LANE, min(lanes, other.size))
         if offset.substitute({other: Index.of(along)}).stride(along) == 1:

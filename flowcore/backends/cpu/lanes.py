@@ -132,9 +132,9 @@ def _turned(kernel: Kernel, layouts: Mapping[Buffer, Layout], axis: Axis, lanes:
     for scalar in [*(() if kernel.is_contraction else kernel.step), *kernel.body]:
         if scalar.instruction == "load" and not isinstance(element := scalar.detail, Address):
             buffer, dim = element.buffer, layouts[element.buffer].lane_dim
-            if dim is not None and axis in element.axes - element.at[dim].axes:
-                if (layout := layout_for(element, axis, lanes)).lane_dim is not None:
-                    yield element, Pack(Element(buffer, position(make_axes("i", buffer.shape))), layout, element.at)
+            is_across = dim is not None and axis in element.axes - element.at[dim].axes
+            if is_across and (layout := layout_for(element, axis, lanes)).lane_dim is not None:
+                yield element, Pack(Element(buffer, position(make_axes("i", buffer.shape))), layout, element.at)
 
 
 def _nearer_axis(kernel: Kernel, element: Element, layout: Layout) -> Axis | None:

@@ -8,7 +8,7 @@ from functools import cache, reduce
 from flowcore.backends.cpu import halves, instructions, pairs, polynomials
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.instructions import literal, memory_type, register_type, vector_type
-from flowcore.backends.cpu.runs import MIN_LANES, Run, find_runs
+from flowcore.backends.cpu.runs import Run, find_runs
 from flowcore.compiler.kernel import Buffer, Element, Layouts, is_indexed
 from flowcore.dtypes import DType, float32, int32, int64, is_half
 from flowcore.symbolic.index import Axis, Guard, Index
@@ -119,10 +119,8 @@ class Point:
                 self.asm.do(f"store {type_} {value}, ptr {self.address(element.buffer, offset.substitute(lane))}")
 
     def _runs(self, offset: Index, guards: Sequence[Guard]) -> list[Run]:
-        if abs(offset.stride(self.lane) or 0) * MIN_LANES > self.width:
-            return []
-        lanes = {n: lane for n, lane in enumerate(self.lanes) if not any(g.substitute(lane).never for g in guards)}
-        return find_runs({number: offset.substitute(lane) for number, lane in lanes.items()}, self.width)
+        inside = (n for n, lane in enumerate(self.lanes) if not any(g.substitute(lane).never for g in guards))
+        return find_runs(offset, self.lane, inside, self.width)
 
     def _is_whole_block(self, element: Element, across: Sequence[Guard]) -> bool:
         """Whether the guards only cut a block short. A blocked layout has room for the lanes past its end."""

@@ -15,7 +15,7 @@ MANY_STREAMS = 8
 
 
 def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
-    """For each element that is worth asking for, how far ahead, in elements. That is usually along the innermost loop."""
+    """For each element that is worth asking for, how far ahead in elements: usually along the innermost loop."""
     axis = next((axis for axis in kernel.axes[::-1] if schedule.passes(axis) > 1), None)
     following = {}
     if kernel.fold and kernel.fold.axes and kernel.is_contraction:

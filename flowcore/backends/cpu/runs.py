@@ -3,13 +3,13 @@
 So it is for a slice or a concatenation that starts inside a block, a ragged end, and a small stride.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.instructions import memory_type, shuffle
 from flowcore.dtypes import DType
-from flowcore.symbolic.index import Index
+from flowcore.symbolic.index import Axis, Index
 
 MIN_LANES = 4
 """For each run, on average. With fewer it is no slower to move them one by one."""
@@ -43,17 +43,17 @@ class Run(NamedTuple):
         return shuffle(asm, register, type_, [lanes.get(slot, width) for slot in range(width)], "zeroinitializer")
 
 
-def find_runs(offsets: Mapping[int, Index], width: int) -> list[Run]:
-    """Group lanes by their offsets. There are no runs if they would be short, or if two lanes meet."""
+def find_runs(offset: Index, lane: Axis, numbers: Iterable[int], width: int) -> list[Run]:
+    """Group the lanes of these `numbers`. There are no runs if they would be short, or if two lanes meet."""
+    if abs(offset.stride(lane) or 0) * MIN_LANES > width:
+        return []
+    offsets = {number: offset.substitute({lane: Index.of(number)}) for number in numbers}
     found: list[Run] = []
-    for lane, offset in sorted(offsets.items(), key=lambda item: item[1].constant):
-        near = [
-            run for run in found if run.start.terms == offset.terms and offset.constant - run.start.constant < width
-        ]
-        if near:
-            near[0].slots[lane] = offset.constant - near[0].start.constant
+    for number, at in sorted(offsets.items(), key=lambda item: item[1].constant):
+        if near := [run for run in found if run.start.terms == at.terms and at.constant - run.start.constant < width]:
+            near[0].slots[number] = at.constant - near[0].start.constant
         else:
-            found.append(Run(offset, {lane: 0}))
+            found.append(Run(at, {number: 0}))
     return found if len(found) * MIN_LANES <= len(offsets) == len({*offsets.values()}) else []
 
 

@@ -11,10 +11,10 @@ import random
 import site
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain, starmap
+from itertools import chain
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -37,24 +37,29 @@ class Watch:
         # A name found late may apply to an object seen early.
         while known < len(self._names):
             known = len(self._names)
-            self._probes: list[tuple[Any, ...]] = []  # Each is a function and its arguments.
+            self._probes: dict[Any, tuple[list[Any], list[str]]] = {}  # By the function that reads: owners and names.
+            self._sized: list[Any] = []
             self._contents: list[Any] = []
             self._generators: list[Any] = []
             self._seen: dict[int, object] = {}
             self._instance_types: set[type] = set()
             self._explore(root)
-        self._probes.append((getattr, LeafHook, "tensor_hooks_edited"))
-        self._saved, self._drawn = self._values(), pickle.dumps(self._generators)
+        self._probe(getattr, LeafHook, "tensor_hooks_edited")
+        self._saved, self._sizes = [*self._values()], [*map(len, self._sized)]
+        self._drawn = pickle.dumps(self._generators)
 
     def holds(self) -> bool:
-        now = self._values()
-        if len(now) != len(self._saved):
+        if [*map(len, self._sized)] != self._sizes:
             return False
-        return all(map(operator.is_, now, self._saved)) or all(map(_same, now, self._saved))
+        if not all(map(operator.is_, self._values(), self._saved)):
+            if not all(map(_same, now := [*self._values()], self._saved)):
+                return False
+            self._saved = now  # So that the next check is a quick one again.
+        return True
 
     def changed_names(self) -> list[str]:
-        readings = zip(self._probes, self._values(), self._saved, strict=False)
-        return [probe[-1] for probe, now, then in readings if isinstance(probe[-1], str) and not _same(now, then)]
+        names = [name for _, names in self._probes.values() for name in names]
+        return [name for name, *both in zip(names, self._values(), self._saved, strict=False) if not _same(*both)]
 
     def tensors(self) -> list[Tensor]:
         return [value for value in self._seen.values() if isinstance(value, Tensor)]
@@ -63,8 +68,15 @@ class Watch:
         """Whether a random generator within reach has moved on."""
         return pickle.dumps(self._generators) != self._drawn
 
-    def _values(self) -> list[Any]:
-        return [*starmap(operator.call, self._probes), *chain.from_iterable(self._contents)]
+    def _values(self) -> Iterator[Any]:
+        return chain(
+            *[map(read, *columns) for read, columns in self._probes.items()], chain.from_iterable(self._contents)
+        )
+
+    def _probe(self, read: Callable[[Any, str], Any], owner: object, name: str) -> None:
+        owners, names = self._probes.setdefault(read, ([], []))
+        owners.append(owner)
+        names.append(name)
 
     def _explore(self, root: object) -> None:
         waiting = [root]
@@ -76,14 +88,14 @@ class Watch:
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, Tensor):
-            self._probes.append((getattr, value, "_requires_grad"))
+            self._probe(getattr, value, "_requires_grad")
             yield from (hook.function for hook in value._hooks)
         elif isinstance(value, tuple | frozenset):
             yield from value
         elif isinstance(value, list | set | dict | deque):
             views: list[Any] = [value.keys(), value.values()] if isinstance(value, dict) else [value]
             self._contents += views
-            self._probes.append((len, value))
+            self._sized.append(value)
             yield from views[-1]
         elif isinstance(value, FunctionType):
             yield from self._function_parts(value)
@@ -111,7 +123,7 @@ class Watch:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # Not assigned yet.
                 yield cell.cell_contents
-                self._probes.append((getattr, cell, "cell_contents"))
+                self._probe(getattr, cell, "cell_contents")
         if not _is_library(function.__globals__.get("__name__", "")):
             yield from self._entries(function.__globals__, variables & function.__globals__.keys())
 
@@ -133,19 +145,19 @@ class Watch:
             yield from self._class_parts(type(value))
         for name in self._names.intersection(getattr(type(value), "__slots__", ())):
             if hasattr(value, name):
-                self._probes.append((getattr, value, name))
+                self._probe(getattr, value, name)
                 yield getattr(value, name)
         own = getattr(value, "__dict__", None)
         if isinstance(own, dict):
             # Containers reach their layers by no name, and a new attribute may be one that the code looks for.
             # `isinstance` would ask each attribute for its `__class__`, which sets off lazy and deprecated ones.
             layers = {name for name, part in own.items() if issubclass(type(part), Module | Parameter)}
-            self._probes.append((len, own))
+            self._sized.append(own)
             yield from self._entries(own, self._names & own.keys() | layers)
 
     def _entries(self, namespace: Mapping[str, Any], names: Iterable[str]) -> Iterator[Any]:
         for name in names:
-            self._probes.append((namespace.get, name))
+            self._probe(type(namespace).get, namespace, name)
             yield namespace[name]
 
 
