@@ -169,11 +169,8 @@ class _Partition:
         """A cluster that writes state in place may read only the very elements that it is about to replace."""
         aligned = node.family is Family.POINTWISE and at == everywhere(cluster.shape)
         for source in node.inputs:
-            if not (aligned and source in self.targets[cluster]):
-                while source.family is Family.VIEW:
-                    source = source.inputs[0]
-                if source in self.program.writes:
-                    return False
+            if not (aligned and source in self.targets[cluster]) and _viewed(source) in self.program.writes:
+                return False
         return True
 
     def _merge(self, clusters: list[Cluster]) -> list[Cluster]:
@@ -216,10 +213,16 @@ def _settings_first(clusters: list[Cluster]) -> list[Cluster]:
     return sorted(clusters, key=lambda cluster: cluster.outputs[0] not in early)
 
 
-def _elements(node: Node) -> int:
-    """How many elements of memory lie behind `node`."""
+def _viewed(node: Node) -> Node:
+    """The value behind a chain of views."""
     while node.family is Family.VIEW:
         node = node.inputs[0]
+    return node
+
+
+def _elements(node: Node) -> int:
+    """How many elements of memory lie behind `node`."""
+    node = _viewed(node)
     return 0 if node.family is Family.SOURCE else node.size
 
 

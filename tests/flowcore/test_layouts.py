@@ -23,7 +23,7 @@ def checked(monkeypatch):
     monkeypatch.setattr(backend, "host_memory", guarded_memory)
     monkeypatch.setattr(array, "host_memory", guarded_memory)
 
-    def check(case, target="64 bytes", tolerance=5e-6):
+    def check(case, target="64 bytes"):
         def both_passes(*inputs):
             return values_and_gradients(flow, case, inputs)
 
@@ -31,7 +31,7 @@ def checked(monkeypatch):
         monkeypatch.setattr(backend._shared, "arena", guarded_memory(0))
         graph, exact = Function(both_passes), [np.float32(x) for x in interpret(both_passes, case.arrays(np.float64))]
         for at_start in (False, True):
-            assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), exact, tolerance)
+            assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), exact, 5e-6)
         return plans_of(graph)[0].codes
 
     return check

@@ -40,7 +40,7 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
     found = {}
     for element in elements:
         itemsize = element.buffer.dtype.itemsize
-        if axis and axis in element.axes and element.buffer.size * itemsize >= MIN_BYTES:
+        if axis and axis in element.axes and element.buffer.nbytes >= MIN_BYTES:
             step = round(
                 span(element.at[0], axis) / (axis.size - 1) * schedule.width(axis) * schedule.tile.get(axis, 1)
             )
@@ -50,7 +50,7 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
 
 def _next_product(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
     """In a batch of long products, each would wait for memory in its first pass, and leave it idle in the others."""
-    sizes = {element: element.buffer.size * element.buffer.dtype.itemsize for element in loads(kernel.step)}
+    sizes = {element: element.buffer.nbytes for element in loads(kernel.step)}
     batch = [axis for axis in kernel.axes if all(axis in element.axes for element in sizes)]
     fits = sum(sizes.values()) <= PRODUCT_BYTES * math.prod(axis.size for axis in batch)
     if not (batch and fits and schedule.lane_axis in {*kernel.axes} - {*batch}):

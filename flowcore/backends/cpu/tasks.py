@@ -23,7 +23,7 @@ def chunks(kernel: Kernel, schedule: Schedule) -> list[int]:
     buffers = {element.buffer for element in loads(kernel.step)}
     steps = math.prod(map(schedule.vectors, kernel.fold.axes))
     parts = min(
-        max(sum(buffer.size * buffer.dtype.itemsize for buffer in buffers) // BLOCK_BYTES, steps // MAX_PART_LENGTH),
+        max(sum(buffer.nbytes for buffer in buffers) // BLOCK_BYTES, steps // MAX_PART_LENGTH),
         steps // MIN_PART_LENGTH,
         sum(buffer.size for buffer in buffers) // (8 * kernel.size),
     )
@@ -56,7 +56,7 @@ def _blocks(kernel: Kernel, schedule: Schedule) -> dict[Axis, int]:
     buffer = next(element.buffer for element in operands if others[0] in element.axes)
     axes = [axis for axis in kernel.axes if axis != schedule.lane_axis]
     most = math.prod(map(schedule.passes, axes)) // MIN_BLOCK_PASSES
-    counts, wanted = {}, max(1, min(buffer.size * buffer.dtype.itemsize // BLOCK_BYTES, most))
+    counts, wanted = {}, max(1, min(buffer.nbytes // BLOCK_BYTES, most))
     for axis in axes:
         counts[axis] = min(schedule.passes(axis), wanted)
         wanted = -(-wanted // counts[axis])
