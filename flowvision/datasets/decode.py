@@ -76,7 +76,7 @@ def _decode(file: int, rows_read: RowsRead | None) -> Pixels:
         try:
             jpeg = Jpeg(data + io.FileIO(file, closefd=False).readall() if len(data) == _FIRST_READ else data)
             if math.prod(jpeg.size) <= _pixel_limit():
-                orientation = _orientation(PIL.Image.open(io.BytesIO(jpeg.data))) if jpeg.may_be_turned else None
+                orientation = _orientation(_holding(metadata)) if (metadata := jpeg.metadata()) else None
                 rows = rows_read(jpeg.size) if rows_read and orientation in (None, 1) else range(jpeg.size[0])
                 return _upright(jpeg.decode(rows), orientation)
         except ValueError:
@@ -84,6 +84,14 @@ def _decode(file: int, rows_read: RowsRead | None) -> Pixels:
     with open(file, "rb", closefd=False) as buffered, PIL.Image.open(buffered) as image:
         image.load()  # First, as Pillow turns a TIFF itself while loading, and then drops the tag.
         return _upright(_rgb(image), _orientation(image))
+
+
+def _holding(metadata: dict[str, bytes]) -> "Picture":
+    from PIL import Image
+
+    empty = Image.Image()
+    empty.info.update(metadata)
+    return empty
 
 
 def _orientation(image: "Picture") -> object:

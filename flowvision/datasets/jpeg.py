@@ -22,6 +22,7 @@ _TILES = {
     b"\x12\x11\x11": (16, 8),
     b"\x22\x11\x11": (16, 16),
 }
+_METADATA = {"exif": b"Exif\0\0", "xmp": b"http://ns.adobe.com/xap/1.0/\0"}
 _STOPPED_EARLY = "extraneous bytes before marker 0xd9"
 _spare: deque[NDArray[np.uint8]] = deque(maxlen=4)
 
@@ -30,7 +31,8 @@ class Jpeg:
     """Raises ValueError unless the header is that of a plain 8-bit colour or grey JPEG."""
 
     def __init__(self, data: bytes) -> None:
-        self.data, self._segments = data, _segments(data)
+        self.data, self._all_segments = data, _segments(data)
+        self._segments = dict(self._all_segments)
         frames = self._segments.keys() & _FRAMES
         if len(frames) != 1 or _START_OF_SCAN not in self._segments:
             raise ValueError("the header is unusual")
@@ -43,10 +45,15 @@ class Jpeg:
         has_one_scan = _BASELINE in self._segments and components == data[self._segments[_START_OF_SCAN] + 4]
         self._tile = _TILES.get(sampling) if has_one_scan else None
 
-    @property
-    def may_be_turned(self) -> bool:
-        """Whether it has EXIF or XMP. Asking Pillow for the orientation costs more than decoding a small image."""
-        return _APP1 in self._segments
+    def metadata(self) -> dict[str, bytes]:
+        """Return its EXIF and XMP, named as in a PIL image's `info`. Pillow takes long to read a whole header."""
+        found: dict[str, bytes] = {}
+        for kind, at in self._all_segments if _APP1 in self._segments else ():
+            for name, start in _METADATA.items():
+                if kind == _APP1 and self.data.startswith(start, at + 4):
+                    body = self.data[at + 4 + len(start) : at + 2 + _number_at(self.data, at + 2)]
+                    found[name] = found.get(name, b"") + body
+        return found
 
     def decode(self, rows: range) -> NDArray[np.uint8]:
         """Return (H, W, 3) pixels, of which at least `rows` are set. Damage raises ValueError."""
@@ -100,11 +107,11 @@ def _number_at(data: bytes, at: int) -> int:
     return int.from_bytes(data[at : at + 2])
 
 
-def _segments(data: bytes) -> dict[int, int]:
-    """Return where each kind of segment starts, up to the first scan or to anything unusual."""
-    found: dict[int, int] = {}
+def _segments(data: bytes) -> list[tuple[int, int]]:
+    """Return the kind and the start of each segment, up to the first scan or to anything unusual."""
+    found, kind = [], 0
     at, last = 2, len(data) - 10  # So that the fields of any segment found are there to read.
-    while at < last and _START_OF_SCAN not in found and data[at] == 0xFF != data[at + 1]:
-        found[data[at + 1]] = at
+    while at < last and kind != _START_OF_SCAN and data[at] == 0xFF != (kind := data[at + 1]):
+        found.append((kind, at))
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     return found

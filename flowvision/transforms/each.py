@@ -52,10 +52,10 @@ def apply_to_parts(transform: Transform, load: Callable[[int, Any], NDArray[np.u
 
     for _ in map(fill, range(count)):
         pass
-    with unbuffered():
-        for images in small.values():
-            rows = sorted(images)
-            planes = np.stack([images[row] for row in rows]).transpose(0, 3, 1, 2)
+    for images in small.values():
+        rows = sorted(images)
+        planes = np.stack([images[row] for row in rows]).transpose(0, 3, 1, 2)
+        with unbuffered():
             batch.fill(slice(None) if len(rows) == count else np.array(rows), planes)
     return NotImplemented if batch.is_ragged or batch.values is None else batch.values
 

@@ -4,12 +4,10 @@ Bytes follow Pillow's rules, and floats follow torch's. On the host the work goe
 image at a time and without the GIL. Anything else is two products with matrices of weights.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowvision.transforms import boxes
 from flowvision.transforms.arguments import (
@@ -29,26 +27,23 @@ from flowvision.transforms.crops import crop
 from flowvision.transforms.forms import unpack
 from flowvision.transforms.planes import (
     Array,
-    Picture,
     Pixels,
     Rows,
     floats_of,
-    interleave,
     is_host_bytes,
-    is_interleaved,
     is_picture,
     namespace,
     rounded_like,
     size_of,
     through_pictures,
 )
+from flowvision.transforms.resizers import RESIZERS
 
 __all__ = ["RandomResizedCrop", "Resize"]
 
 Mode = InterpolationMode
 
 _MAX_PIXELS = 1 << 30
-_NATIVE = {Mode.BILINEAR: "bilinear", Mode.BICUBIC: "catmull_rom", Mode.LANCZOS: "lanczos3"}
 
 
 class Resize(Transform):
@@ -142,74 +137,19 @@ def resize(
     if size[0] * size[1] > _MAX_PIXELS:  # If cykooz cannot allocate, it ends the process.
         raise ValueError(f"resize: a result has at most {_MAX_PIXELS} pixels, and {size[0]}x{size[1]} was asked for")
     if is_picture(pixels):
-        whole = areas[0] == (0, 0, pixels.height, pixels.width)
-        return _resize_picture(pixels if whole else crop(pixels, *areas[0]), size, mode)
+        picture = pixels if areas[0] == (0, 0, pixels.height, pixels.width) else crop(pixels, *areas[0])
+        if mode in RESIZERS and picture.mode in ("L", "RGB"):
+            return RESIZERS[mode].picture(picture, size)
+        return picture.resize(size[::-1], PILLOW_FILTERS[mode])
     is_bytes = pixels.dtype == np.uint8
     antialias = bool(antialias) or is_bytes
-    if isinstance(pixels, np.ndarray) and (is_bytes or pixels.dtype == np.float32) and antialias and mode in _NATIVE:
-        return _resize_natively(pixels, areas, size, mode)
+    if isinstance(pixels, np.ndarray) and (is_bytes or pixels.dtype == np.float32) and antialias and mode in RESIZERS:
+        return RESIZERS[mode].planes(pixels, areas, size)
     if mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
         return _pick(pixels, np.array(areas), size, centred=mode is Mode.NEAREST_EXACT or is_bytes)
     if is_host_bytes(pixels):
         return through_pictures(pixels, lambda picture, row: resize(picture, [areas[row]], size, mode))
     return _resize_by_products(pixels, np.array(areas), size, mode, antialias)
-
-
-@functools.cache
-def _native_options(mode: Mode) -> Any:
-    from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions
-
-    return ResizeOptions(ResizeAlg.convolution(FilterType[_NATIVE[mode]]))
-
-
-def _stages(height: int, width: int, size: tuple[int, int], mode: Mode) -> list[tuple[int, int]]:
-    """Return the (width, height) after each call of the resizer.
-
-    A filter that overshoots is clipped between the two axes, so they must be taken in Pillow's order. One call takes
-    the height of bytes first.
-    """
-    height_first = height - size[0] > max(2 * (width - size[1]), 0)
-    if mode is Mode.BILINEAR or height_first or height == size[0] or width == size[1]:
-        return [size[::-1]]
-    return [(size[1], height), size[::-1]]
-
-
-def _resize_picture(picture: Picture, size: tuple[int, int], mode: Mode) -> Picture:
-    if mode not in _NATIVE or picture.mode not in ("L", "RGB"):
-        return picture.resize(size[::-1], PILLOW_FILTERS[mode])
-    import cykooz_resizer
-    from PIL import Image
-
-    resizer, options, info = cykooz_resizer.Resizer(), _native_options(mode), picture.info
-    for stage in _stages(picture.height, picture.width, size, mode):
-        source, picture = picture, Image.new(picture.mode, stage, None)
-        resizer.resize_pil(source, picture, options)
-    picture.info = info.copy()
-    return picture
-
-
-def _resize_natively(planes: NDArray[Any], areas: list[Box], size: tuple[int, int], mode: Mode) -> Array:
-    from cykooz_resizer import ImageData, PixelType, Resizer
-
-    resizer, options, (count, channels) = Resizer(), _native_options(mode), planes.shape[:2]
-    in_colour = planes.dtype == np.uint8 and channels == 3  # Then an image is one picture, else one for each channel.
-    kind = PixelType.U8x3 if in_colour else PixelType.U8 if planes.dtype == np.uint8 else PixelType.F32
-    results = []
-    for image, (top, left, height, width) in zip(planes, areas, strict=True):
-        box = image[:, top : top + height, left : left + width]
-        for values in _whole_pixels(box) if in_colour else box:
-            picture = ImageData(width, height, kind, values.tobytes())
-            for stage in _stages(height, width, size, mode):
-                source, picture = picture, ImageData(*stage, kind)
-                resizer.resize(source, picture, options)
-            results.append(picture.get_buffer())
-    out = np.frombuffer(b"".join(results), planes.dtype)
-    return out.reshape(count, *size, 3).transpose(0, 3, 1, 2) if in_colour else out.reshape(count, -1, *size)
-
-
-def _whole_pixels(image: NDArray[Any]) -> Array:
-    """Return one image as (1, H, W, C) with contiguous rows, and as a view if it has them already."""
-    return image[None].transpose(0, 2, 3, 1) if is_interleaved(image[None]) else interleave(image[None])
 
 
 def _pick(planes: Array, areas: Rows, size: tuple[int, int], centred: bool) -> Array:

@@ -71,6 +71,14 @@ def test_grey_deep_and_cmyk_images_are_turned_too(tmp_path):
         assert_array_equal(decode(path), np.rot90(by_pillow(path)))
 
 
+@pytest.mark.parametrize("tags", [b"", exif(1), exif(3)])
+@pytest.mark.parametrize("xmp", [b"<x:xmpmeta/>", b'<rdf:Description tiff:Orientation="6"/>'])
+def test_a_jpeg_is_turned_by_its_exif_and_else_by_its_xmp(tmp_path, tags, xmp):
+    with Image.open(path := save(tmp_path / "a.jpg", pixels(0), exif=tags, xmp=xmp)) as image:
+        assert_array_equal(decode(path), ImageOps.exif_transpose(image))
+    assert decode(path).shape[0] == (20 if b"6" in xmp and not tags else 12)
+
+
 @pytest.mark.parametrize("tags", [exif(0), exif(9), b"Exif\0\0nonsense, and no TIFF header"])
 @pytest.mark.parametrize("ending", ["jpg", "png"])
 def test_meaningless_exif_is_ignored(tmp_path, tags, ending):
