@@ -42,6 +42,10 @@ class Layout:
             parts[dim : dim + 1] = [(at[dim] // self.lanes, self.strides[dim]), (at[dim] % self.lanes, 1)]
         return combine(parts)
 
+    def step(self, dim: int, count: int) -> int:
+        """How far apart two elements lie that are `count` apart along `dim`, which must be whole blocks."""
+        return count // (self.lanes if dim == self.lane_dim else 1) * self.strides[dim]
+
     @cached_property
     def extent(self) -> range:
         """The offsets from the first element in memory to the last, unused lanes included."""
@@ -62,6 +66,23 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def storage(self) -> Buffer:
+        """The buffer that has the memory."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Slab(Buffer):
+    """The part of a buffer that one turn of a loop uses. In the next turn it lies `step` elements further on."""
+
+    whole: Buffer
+    step: int
+
+    @property
+    def storage(self) -> Buffer:
+        return self.whole
 
 
 Layouts = dict[Buffer, Layout]
@@ -180,6 +201,17 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         """The kernel's parameters."""
         return list(dict.fromkeys(element.buffer for element in self.elements))
+
+    @cached_property
+    def conditions(self) -> list[Index]:
+        """The indices that are used other than to find an element: in a guard, or as a number."""
+        scalars = [*self.step, *self.body]
+        guards = [*(self.fold.guards if self.fold else ()), *[x.detail for x in scalars if x.instruction == "inside"]]
+        return [*[guard.value for guard in guards], *[x.detail for x in scalars if x.instruction == "index"]]
+
+    def map_elements(self, change: Callable[[Element], Element]) -> Kernel:
+        kernel = self.map_leaves(lambda x: replace(x, detail=change(x.detail)) if isinstance(x.detail, Element) else x)
+        return replace(kernel, stores=tuple((change(element), value) for element, value in kernel.stores))
 
     def map_leaves(self, change: Callable[[Scalar], Scalar]) -> Kernel:
         new: dict[Scalar, Scalar] = {}

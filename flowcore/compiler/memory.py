@@ -3,20 +3,20 @@
 import bisect
 from collections.abc import Container, Sequence
 
-from flowcore.compiler.kernel import Buffer, Kernel, Layouts
+from flowcore.compiler.kernel import Buffer, Layouts
 
 ALIGNMENT = 256
 
 
 def plan_memory(
-    kernels: Sequence[Kernel], layouts: Layouts, external: Container[Buffer]
+    uses: Sequence[Sequence[Buffer]], layouts: Layouts, external: Container[Buffer]
 ) -> tuple[dict[Buffer, int], int]:
-    """Return each temporary's offset and the arena's size, in bytes."""
-    last_use = {buffer: kernel for kernel in kernels for buffer in kernel.buffers if buffer not in external}
+    """Given the buffers in use at each moment, return each temporary's offset and the arena's size, in bytes."""
+    last_use = {buffer: moment for moment, buffers in enumerate(uses) for buffer in buffers if buffer not in external}
     spans: dict[Buffer, tuple[int, int]] = {}
     taken: list[tuple[int, int]] = []
-    for kernel in kernels:
-        temporaries = [buffer for buffer in kernel.buffers if buffer in last_use]
+    for moment, buffers in enumerate(uses):
+        temporaries = [buffer for buffer in dict.fromkeys(buffers) if buffer in last_use]
         for buffer in temporaries:
             if buffer not in spans:
                 size = -(-len(layouts[buffer].extent) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
@@ -24,7 +24,7 @@ def plan_memory(
                 spans[buffer] = (start, start + size)
                 bisect.insort(taken, spans[buffer])
         for buffer in temporaries:
-            if last_use[buffer] is kernel:
+            if last_use[buffer] == moment:
                 taken.remove(spans[buffer])
     offsets = {buffer: start for buffer, (start, _) in spans.items()}
     return offsets, max((end for _, end in spans.values()), default=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from flowcore.compiler.kernel import Buffer, Kernel, Layout, Layouts, Product
@@ -16,6 +17,13 @@ from flowcore.ir import Node, Program
 from flowcore.ops.record import Family
 
 
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Neighbouring kernels that have the same one run in turns, each time on the next slab of their buffers."""
+
+    turns: int
+
+
 class Code(NamedTuple):
     """A kernel as a back end has written it. `tasks` is how many pieces of it can run at once."""
 
@@ -24,6 +32,7 @@ class Code(NamedTuple):
     tasks: int
     detail: Any = None
     """Whatever else the back end needs to launch it."""
+    loop: Loop | None = None
 
 
 class Generator(Protocol):
@@ -51,13 +60,16 @@ class Plan:
     codes: list[Code]
     places: dict[Buffer, Place]
     arena_bytes: int
+    private_bytes: int
+    """The end of the arena, which each thread that runs turns by itself needs once more."""
 
     def describe_memory(self) -> str:
         lines = [f"arena: {self.arena_bytes} bytes"]
         for code in self.codes:
-            places = [self.places[buffer] for buffer in code.kernel.buffers]
+            places = [self.places[buffer.storage] for buffer in code.kernel.buffers]
             names = [f"external {base - 1}" if base else f"arena+{offset}" for base, offset in places]
-            lines.append(f"  {code.kernel.name}: {', '.join(names)}")
+            turns = f", {code.loop.turns} turns" if code.loop else ""
+            lines.append(f"  {code.kernel.name}{turns}: {', '.join(names)}")
         return "\n".join(lines)
 
 
@@ -78,9 +90,24 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
         lowered = lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
         kernels += [replace(kernel, product=_product(cluster, buffers)) for kernel in lowered]
     codes = generator.generate(kernels, layouts)
-    offsets, arena_bytes = plan_memory([code.kernel for code in codes], layouts, places)
-    places |= {buffer: Place(0, offset) for buffer, offset in offsets.items()}
-    return Plan(program, clusters, codes, places, arena_bytes)
+    (shared, start), (private, size) = (plan_memory(uses, layouts, places) for uses in _uses(codes))
+    places |= {buffer: Place(0, offset) for buffer, offset in shared.items()}
+    places |= {buffer: Place(0, start + offset) for buffer, offset in private.items()}
+    return Plan(program, clusters, codes, places, start + size, size)
+
+
+def _uses(codes: Sequence[Code]) -> tuple[list[list[Buffer]], list[list[Buffer]]]:
+    """The buffers that are in use at each moment: those that the threads share, and those that last for one turn."""
+    shared, private = [], []
+    for loop, group in groupby(codes, lambda code: code.loop):
+        kernels = [code.kernel for code in group]
+        if loop is None:
+            shared += [kernel.buffers for kernel in kernels]
+            continue
+        own = {element.buffer for kernel in kernels for element, _ in kernel.stores if type(element.buffer) is Buffer}
+        shared.append([buffer.storage for kernel in kernels for buffer in kernel.buffers if buffer not in own])
+        private += [[buffer for buffer in kernel.buffers if buffer in own] for kernel in kernels]
+    return shared, private
 
 
 def _product(cluster: Cluster, buffers: Mapping[Node, Buffer]) -> Product | None:

@@ -14,7 +14,7 @@ import pytest
 import flowcore as flow
 from flowcore import backends
 from flowcore.backends import store
-from flowcore.backends.cpu import backend, jit
+from flowcore.backends.cpu import backend, jit, launch
 from flowcore.runtime import array, executable
 from flowvision.models import LeNet
 from tests.flowcore.case import Case
@@ -129,9 +129,9 @@ def test_workers_sleep_when_idle_survive_a_fork_and_let_the_process_exit():
     ],
 )
 def test_winograd_serves_all_three_passes_and_rounds_little(images, filters, taps, padding, points, monkeypatch):
-    monkeypatch.setattr(backend, "host_memory", guarded_memory)
+    monkeypatch.setattr(launch, "host_memory", guarded_memory)
     monkeypatch.setattr(array, "host_memory", guarded_memory)
-    monkeypatch.setattr(backend._shared, "arena", guarded_memory(0))
+    monkeypatch.setattr(launch._shared, "arena", guarded_memory(0))
     case = conv(images, (filters, images[1], taps, taps), padding=padding)
     graph = Function(lambda *inputs: values_and_gradients(flow, case, inputs))
     exact = [x.float() for x in graph(*case.arrays(np.float64))]

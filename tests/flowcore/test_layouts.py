@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import flowcore as flow
 from flowcore import backends
-from flowcore.backends.cpu import backend
+from flowcore.backends.cpu import launch
 from flowcore.runtime import array
 from tests.flowcore.case import Case
 from tests.flowcore.cases import values_and_gradients
@@ -20,7 +20,7 @@ from tests.guarded import guarded_copy, guarded_memory
 @pytest.fixture
 def checked(monkeypatch):
     """Runs both passes of a case between guard pages, compares them with NumPy, and returns the plan's codes."""
-    monkeypatch.setattr(backend, "host_memory", guarded_memory)
+    monkeypatch.setattr(launch, "host_memory", guarded_memory)
     monkeypatch.setattr(array, "host_memory", guarded_memory)
 
     def check(case, target="64 bytes"):
@@ -28,7 +28,7 @@ def checked(monkeypatch):
             return values_and_gradients(flow, case, inputs)
 
         monkeypatch.setattr(backends.cpu_backend(), "target", TARGETS[target])
-        monkeypatch.setattr(backend._shared, "arena", guarded_memory(0))
+        monkeypatch.setattr(launch._shared, "arena", guarded_memory(0))
         graph, exact = Function(both_passes), [np.float32(x) for x in interpret(both_passes, case.arrays(np.float64))]
         for at_start in (False, True):
             assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), exact, 5e-6)

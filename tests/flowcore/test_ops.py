@@ -8,7 +8,7 @@ import pytest
 
 import flowcore as flow
 from flowcore import backends
-from flowcore.backends.cpu import backend
+from flowcore.backends.cpu import backend, launch
 from flowcore.backends.cpu.target import host
 from flowcore.runtime import array
 from tests.flowcore.cases import CASES, cotangent, outputs_of, values_and_gradients
@@ -39,9 +39,9 @@ def test_eager_matches_numpy(case):
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_cpu_kernels_match_numpy_and_stay_in_bounds(case, target, monkeypatch):
     monkeypatch.setattr(backends, "cpu_backend", lambda: backend.CpuBackend(target))
-    monkeypatch.setattr(backend, "host_memory", guarded_memory)
+    monkeypatch.setattr(launch, "host_memory", guarded_memory)
     monkeypatch.setattr(array, "host_memory", guarded_memory)
-    monkeypatch.setattr(backend._shared, "arena", guarded_memory(0))
+    monkeypatch.setattr(launch._shared, "arena", guarded_memory(0))
     graph, expected = Function(both_passes(case)), interpret(both_passes(case), case.arrays())
     for at_start in (False, True):
         assert_close(graph(*[guarded_copy(x, at_start) for x in case.arrays()]), expected)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout
 from flowcore.symbolic.index import Axis, Guard, Index
-from flowcore.symbolic.scalar import Scalar
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,7 @@ def addressed(kernel: Kernel, layouts: Mapping[Buffer, Layout], lane_axis: Axis 
         edge = [Guard(Index.of(lane_axis), lane_axis.size)] if lane_axis and lane_axis in offset.axes else []
         return Address(element.buffer, (offset,), (*element.bounds, *edge))
 
-    def change(leaf: Scalar) -> Scalar:
-        return replace(leaf, detail=address(leaf.detail)) if isinstance(leaf.detail, Element) else leaf
-
-    kernel = kernel.map_leaves(change)
-    return replace(kernel, stores=tuple((address(element), value) for element, value in kernel.stores))
+    return kernel.map_elements(address)
 
 
 def merge(axes: Sequence[Axis], indices: Sequence[Index], innermost: Axis | None) -> dict[Axis, Axis | None]:

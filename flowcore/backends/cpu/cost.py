@@ -72,18 +72,15 @@ class Outline(NamedTuple):
         def offsets(elements: Sequence[Element]) -> tuple[Index, ...]:
             return tuple([_moving(packed.get(element) or offset_of(element, layouts)) for element in elements])
 
-        fold, scalars = kernel.fold, [*kernel.step, *kernel.body]
-        guards = [guard for element in kernel.elements for guard in element.bounds] + list(fold.guards if fold else ())
-        guards += [scalar.detail for scalar in scalars if scalar.instruction == "inside"]
-        counted = [scalar.detail for scalar in scalars if scalar.instruction == "index"]
+        bounded = [guard.value for element in kernel.elements for guard in element.bounds]
         return Outline(
             kernel.axes,
-            fold.axes if fold else None,
+            kernel.fold.axes if kernel.fold else None,
             kernel.serial,
             kernel.is_contraction,
             offsets(loads(kernel.step)),
             offsets(kernel.ends),
-            tuple(dict.fromkeys(map(_moving, [*[guard.value for guard in guards], *counted]))),
+            tuple(dict.fromkeys(map(_moving, [*bounded, *kernel.conditions]))),
             _operations(kernel.step),
             _operations(kernel.body),
         )

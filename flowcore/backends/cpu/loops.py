@@ -45,7 +45,10 @@ class _Nest(NamedTuple):
 
 
 def emit(kernel: Kernel, schedule: Schedule, layouts: Layouts) -> Code:
-    """Write the function `kernel(places, bases, task)`. Buffer n is at bases[places[2n]] + places[2n + 1]."""
+    """Write the function `kernel(places, bases, task, turn, thread)`.
+
+    A buffer's place is four words: the number of its base, its offset, and what each turn and each thread add to it.
+    """
     emitter = _Emitter(kernel, schedule, layouts)
     emitter.parallel_loops(kernel.axes, _Nest({}, {}))
     parameters = "".join(f"ptr noalias {name}, " for name in emitter.parameters.values())
@@ -53,11 +56,13 @@ def emit(kernel: Kernel, schedule: Schedule, layouts: Layouts) -> Code:
 
     asm, addresses = Assembler(), []
     for number in range(len(kernel.buffers)):
-        base, offset = (asm.value(f"load i64, ptr {asm.field('%places', 2 * number + k)}") for k in (0, 1))
+        base, offset, *steps = (asm.value(f"load i64, ptr {asm.field('%places', 4 * number + k)}") for k in range(4))
+        for step, count in zip(steps, ("%turn", "%thread"), strict=True):
+            offset = asm.value(f"add i64 {offset}, {asm.value(f'mul i64 {step}, {count}')}")
         base = asm.value(f"load ptr, ptr {asm.field('%bases', base)}")
         addresses.append(f"ptr {asm.value(f'getelementptr i8, ptr {base}, i64 {offset}')}, ")
     asm.do(f"call void @work({''.join(addresses)}i64 %task)")
-    entry = asm.define(f"void @kernel(ptr %places, ptr %bases, i64 %task) {_ATTRIBUTES}")
+    entry = asm.define(f"void @kernel(ptr %places, ptr %bases, i64 %task, i64 %turn, i64 %thread) {_ATTRIBUTES}")
     return Code(kernel, f"{HOT * kernel.is_contraction}{ZEROS}\n{work}{entry}", emitter.tasks)
 
 

@@ -40,7 +40,7 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
     found = {}
     for element in elements:
         itemsize = element.buffer.dtype.itemsize
-        if axis and axis in element.axes and element.buffer.nbytes >= MIN_BYTES:
+        if axis and axis in element.axes and element.buffer.storage.nbytes >= MIN_BYTES:
             step = round(
                 span(element.at[0], axis) / (axis.size - 1) * schedule.width(axis) * schedule.tile.get(axis, 1)
             )

@@ -6,10 +6,13 @@ from dataclasses import replace
 
 from flowcore.backends.cpu import pairs, tasks, winograd
 from flowcore.backends.cpu.addresses import addressed
-from flowcore.backends.cpu.cost import Schedule
+from flowcore.backends.cpu.cost import Outline, Schedule, best_schedule
 from flowcore.backends.cpu.lanes import Choice, blocked, choices, layout_for
+from flowcore.backends.cpu.slabs import Fitted
+from flowcore.backends.cpu.stages import stages
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts
+from flowcore.compiler.plan import Loop
 from flowcore.compiler.split import split_fold, split_groups, split_strides
 from flowcore.symbolic.index import Axis, make_axes, position
 
@@ -17,11 +20,16 @@ HORIZON = 16
 """How many kernels ahead the effect of a layout is followed."""
 
 
-def schedule(kernels: Sequence[Kernel], layouts: Layouts, target: Target) -> Iterator[tuple[Kernel, Schedule]]:
+def schedule(
+    kernels: Sequence[Kernel], layouts: Layouts, target: Target
+) -> Iterator[tuple[Kernel, Schedule, Loop | None]]:
     """Yield the kernels that do the work of `kernels`, and add the layouts of the buffers that they write."""
-    scheduler = _Scheduler(kernels, layouts, target)
+    outside, scheduler, fitted = set(layouts), _Scheduler(kernels, layouts, target), list[Fitted]()
     for scheduler.next, kernel in enumerate(kernels, 1):
-        yield from scheduler.fit(kernel)
+        fitted += scheduler.fit(kernel)
+    for turns, group in stages(fitted, outside, layouts):
+        loop = Loop(turns) if turns > 1 else None
+        yield from ((*part, loop) for each in group for part in scheduler.finish(each))
 
 
 class _Scheduler:
@@ -31,7 +39,8 @@ class _Scheduler:
         self.paired: pairs.Copies = {}
         self.kernels, self.next = kernels, 0
 
-    def fit(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
+    def fit(self, kernel: Kernel) -> Iterator[Fitted]:
+        """Choose the lanes and the layouts, with the rewrites and copies that they call for."""
         if parts := split_strides(kernel) or winograd.rewrite(kernel, self.layouts, self.target.vector_bytes // 4):
             for part in parts:
                 yield from self.fit(part)
@@ -49,8 +58,16 @@ class _Scheduler:
         if choice.packs:
             kernel = _reading(kernel, {old: Element(self.packed[new[:2]], new.at) for old, new in choice.packs.items()})
         self.layouts |= choice.layouts
+        yield Fitted(kernel, choice.schedule.lane_axis and choice.schedule.lane_axis.name, choice.schedule.lanes)
 
-        chosen = choice.schedule
+    def finish(self, fitted: Fitted) -> Iterator[tuple[Kernel, Schedule]]:
+        """Choose the loops and the tile, and cut a long fold into parts."""
+        kernel = fitted.kernel
+        if fitted.lanes:
+            chosen = best_schedule(Outline.of(kernel, self.layouts, {}), fitted.lane_axis, fitted.lanes, self.target)
+        else:
+            in_place = [choice for choice in choices(kernel, self.layouts, self.target) if not choice.packs]
+            chosen = min(in_place, key=self._cycles).schedule
         kernel = addressed(kernel, self.layouts).substitute(chosen.merged) if chosen.merged else kernel
         kernel = replace(kernel, axes=chosen.axes, fold=kernel.fold and replace(kernel.fold, axes=chosen.fold))
         kernel = addressed(kernel, self.layouts, chosen.lane_axis)
@@ -59,7 +76,7 @@ class _Scheduler:
         else:
             yield kernel, chosen
 
-    def _on_pairs(self, kernel: Kernel) -> Iterator[tuple[Kernel, Schedule]]:
+    def _on_pairs(self, kernel: Kernel) -> Iterator[Fitted]:
         """A copy is blocked as its source is. The product lays out the others, so it is fitted first."""
         copies = {key: copy for key, copy in self.paired.items() if copy not in self.layouts}
         for (source, _), copy in copies.items():
@@ -98,7 +115,7 @@ class _Scheduler:
         first = replace(first, stores=addressed(first, self.layouts, axis).stores)
         cut = {old: Axis(old.name, chunk) for old, chunk in zip(chosen.fold, chunks, strict=False)}
         yield first, replace(chosen, lane_axis=axis and cut.get(axis, axis))
-        yield from self.fit(rest)
+        yield from self.finish(Fitted(rest))
 
 
 def _copy(name: str, source: Element, to: Buffer) -> Kernel:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +30,22 @@ _LAUNCH, _PRESENT, _JOB, _BASES, _COUNTERS, _THREADS, _YIELD = range(0, 7 * _LIN
 _POOL_WORDS = 7 * _LINE
 
 
-def make_job(steps: Sequence[tuple[int, int, int]]) -> NDArray[np.int64]:
-    """The table of a plan: the number of kernels, then each one's function, places and number of tasks."""
+class Step(NamedTuple):
+    """The threads share the calls `function(places, bases, task, turn, thread)`, one for each task."""
+
+    function: int
+    places: int
+    tasks: int
+    turn: int = 0
+
+
+def make_job(steps: Sequence[Step]) -> NDArray[np.int64]:
     return np.array([len(steps), *[word for step in steps for word in step]], np.int64)
+
+
+def in_turns(job: NDArray[np.int64], turns: int) -> Step:
+    """A step whose task is one turn of a whole job, which the caller must keep."""
+    return Step(_runtime()["turn"], job.ctypes.data, turns)
 
 
 class Pool:
@@ -76,8 +90,8 @@ def _runtime() -> dict[str, int]:
     """The pool's state lives in the library, which is never unloaded: workers may be inside it at exit."""
     pool = f"@pool = global [{_POOL_WORDS} x i64] zeroinitializer, align 64\n"
     pause = "declare void @llvm.x86.sse2.pause()\n" if _is_x86() else ""
-    source = pool + pause + _emit_run() + _emit_launch() + _emit_serve()
-    library: dict[str, int] = jit.load(source, host(), "pool", "launch", "serve")
+    source = pool + pause + _emit_run() + _emit_turn() + _emit_launch() + _emit_serve()
+    library: dict[str, int] = jit.load(source, host(), "pool", "launch", "serve", "turn")
     return library
 
 
@@ -119,13 +133,11 @@ def _emit_run() -> str:
     threads, finished = _read(asm, asm.field("@pool", _THREADS)), asm.variable("i64")
     words_per_step = value(f"mul i64 {value(f'add i64 {threads}, 1')}, {_LINE}")
     with asm.when(value(f"icmp slt i64 %me, {threads}")), asm.count(0, value(f"load i64, ptr {job}")) as step:
-        row = asm.field(job, value(f"mul i64 {step}, 3"))
-        function, places = (value(f"load ptr, ptr {asm.field(row, word)}") for word in (1, 2))
-        tasks = value(f"load i64, ptr {asm.field(row, 3)}")
+        function, places, tasks, turn = _fields(asm, job, step)
         done = asm.field(counters, value(f"mul i64 {step}, {words_per_step}"))
         asm.do(f"store i64 0, ptr {finished}")
-        with asm.count(0, threads) as turn:
-            share = value(f"urem i64 {value(f'add i64 %me, {turn}')}, {threads}")
+        with asm.count(0, threads) as distance:
+            share = value(f"urem i64 {value(f'add i64 %me, {distance}')}, {threads}")
             following = value(f"add i64 {share}, 1")
             first, last = (value(f"udiv i64 {value(f'mul i64 {k}, {tasks}')}, {threads}") for k in (share, following))
             claimed = asm.field(done, value(f"mul i64 {following}, {_LINE}"))
@@ -134,7 +146,7 @@ def _emit_run() -> str:
             with asm.when(value(f"icmp slt i64 {unclaimed}, {last}")), asm.repeat() as end:
                 task = value(f"add i64 {first}, {_add(asm, claimed, 1)}")
                 asm.leave_if(value(f"icmp sge i64 {task}, {last}"), end)
-                asm.do(f"call void {function}(ptr {places}, ptr {bases}, i64 {task})")
+                asm.do(f"call void {function}(ptr {places}, ptr {bases}, i64 {task}, i64 {turn}, i64 %me)")
                 so_far = asm.fresh(f"load i64, ptr {finished}")
                 asm.do(f"store i64 {value(f'add i64 {so_far}, 1')}, ptr {finished}")
         count = asm.fresh(f"load i64, ptr {finished}")
@@ -143,6 +155,22 @@ def _emit_run() -> str:
         with _polling(asm) as (_, end):
             asm.leave_if(value(f"icmp eq i64 {_read(asm, done)}, {tasks}"), end)
     return asm.define("internal void @run(i64 %me) nounwind noinline")
+
+
+def _emit_turn() -> str:
+    asm = Assembler()
+    with asm.count(0, asm.value("load i64, ptr %job")) as step:
+        function, places, tasks, _ = _fields(asm, "%job", step)
+        with asm.count(0, tasks) as task:
+            asm.do(f"call void {function}(ptr {places}, ptr %bases, i64 {task}, i64 %turn, i64 %me)")
+    return asm.define("void @turn(ptr %job, ptr %bases, i64 %turn, i64 %unused, i64 %me) nounwind")
+
+
+def _fields(asm: Assembler, job: str, step: str) -> list[str]:
+    row = asm.field(job, asm.value(f"mul i64 {step}, {len(Step._fields)}"))
+    return [
+        asm.value(f"load {type_}, ptr {asm.field(row, n)}") for n, type_ in enumerate(("ptr", "ptr", "i64", "i64"), 1)
+    ]
 
 
 def _emit_launch() -> str:

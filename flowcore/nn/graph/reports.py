@@ -55,6 +55,7 @@ def profile(executable: Executable, runs: int) -> Profile:
     for code, seconds in zip(plan.codes, times, strict=True):
         kernel = code.kernel
         flops = 2 * kernel.size * kernel.fold.length if kernel.fold and kernel.is_contraction else 0
+        flops *= code.loop.turns if code.loop else 1
         number = int(kernel.name.removeprefix(f"{program.name}_").partition("_")[0])
         kernels.append(KernelTime(kernel.name, statistics.median(seconds), flops, _work(plan.clusters[number])))
     sizes = [sum(node.size * node.dtype.itemsize for node in nodes) for nodes in (program.arguments, program.results)]
