@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,8 @@ import pytest
 import flowcore as flow
 from flowcore import backends
 from flowcore.backends import store
-from flowcore.backends.cpu import backend, jit, launch
+from flowcore.backends.cpu import backend, launch, objects
+from flowcore.backends.cpu.target import host
 from flowcore.runtime import array, executable
 from flowvision.models import LeNet
 from tests.flowcore.case import Case
@@ -28,8 +30,8 @@ from tests.guarded import guarded_copy, guarded_memory
 def compiles(tmp_path, monkeypatch):
     """Runs a graph that nothing keeps loaded, and says how many kernels LLVM had to compile for it."""
     Function(flow.relu)(flow.ones(1))  # Loads the thread pool's own code.
-    calls, original = [], jit._compile
-    monkeypatch.setattr(jit, "_compile", lambda *arguments: calls.append(1) or original(*arguments))
+    calls, original = [], objects.compile_one
+    monkeypatch.setattr(objects, "compile_one", lambda *arguments: calls.append(1) or original(*arguments))
     monkeypatch.setenv("FLOW_CACHE", str(tmp_path / "kernels é"))
 
     def run():
@@ -71,6 +73,23 @@ def test_a_known_program_skips_the_compiler_unless_its_plan_is_damaged_or_the_co
 def test_a_cache_that_cannot_be_written_costs_only_compiles(compiles):
     store.cache_folder().write_text("a file is in the way")
     assert [compiles(), compiles()] == [1, 1]
+
+
+@pytest.mark.parametrize("helper", ["works", "is missing", "fails", "hangs"])
+def test_helper_processes_compile_the_same_code_and_are_never_needed(helper, monkeypatch, tmp_path):
+    sources = [f"define i64 @f() {{ ret i64 {number} }}" for number in range(5)]
+    compile, target, asked, answered = objects.compile_one, host(), objects._ask, threading.Event()
+    expected = {source: compile(source, target.cpu, target.features) for source in sources}
+    monkeypatch.setattr(objects, "SHARE", 1)
+    if helper == "works":
+        monkeypatch.setattr(objects, "_ask", lambda *arguments: (asked(*arguments), answered.set())[0])
+        monkeypatch.setattr(objects, "compile_one", lambda *arguments: answered.wait(30) and compile(*arguments))
+    else:
+        monkeypatch.setattr(sys, "executable", str(program := tmp_path / "python"))
+        if helper != "is missing":
+            program.write_text("#!/bin/sh\necho nonsense" if helper == "fails" else "#!/bin/sh\nexec sleep 600")
+            program.chmod(0o700)
+    assert objects.compile_all(sources, target.cpu, target.features, 3) == expected
 
 
 def test_results_do_not_depend_on_the_thread_count(request):

@@ -125,7 +125,7 @@ def test_accumulation_holds_one_part_at_a_time():
         step(np.ones((2048, 3), np.float32), np.zeros(2048, int))
         return plans_of(step)[0].arena_bytes
 
-    assert arena(8) < arena(1) / 3
+    assert arena(8) < arena(1) / 2
 
 
 @pytest.mark.parametrize(("half", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2)])

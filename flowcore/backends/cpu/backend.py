@@ -45,7 +45,7 @@ class CpuBackend:
             if None not in libraries:
                 return LoadedPlan(libraries, *table)
         plan = compile()
-        libraries = [jit.load(code.source, self.target, "kernel") for code in plan.codes]
+        libraries = jit.load([code.source for code in plan.codes], self.target, "kernel")
         keys = [jit.key_of(code.source, self.target) for code in plan.codes]
         store.write(name, json.dumps([keys, table := tabulate(plan)]).encode())
         return LoadedPlan(libraries, *table)

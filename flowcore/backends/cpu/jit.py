@@ -10,12 +10,12 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from flowcore.backends import store
+from flowcore.backends.cpu import objects
 from flowcore.backends.cpu.target import Target, host
+from flowcore.backends.host import get_num_threads
 
 FORMAT = 3
 """Part of every key. Raise it when the same source would compile differently."""
-HOT = "; hot\n"
-"""A source that starts with this gets all of LLVM's passes, which double its compile time and save a few percent."""
 
 _loaded: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _numbers = itertools.count()
@@ -25,14 +25,15 @@ def key_of(source: str, target: Target) -> str:
     return store.key(FORMAT, llvmlite.__version__, llvm.get_process_triple(), target.cpu, target.features, source)
 
 
-def load(source: str, target: Target, *symbols: str) -> Any:
-    """Return a library that maps `symbols` to addresses. Its code is unloaded when it is collected."""
-    key = key_of(source, target)
-    if (library := recall(key, *symbols)) is not None:
-        return library
-    code = _compile(source, target)
-    store.write(f"{key}.o", code)
-    return _link(key, code, symbols)
+def load(sources: Sequence[str], target: Target, *symbols: str) -> list[Any]:
+    """Return for each source a library that maps `symbols` to addresses. Its code is unloaded when it is collected."""
+    keys = {source: key_of(source, target) for source in dict.fromkeys(sources)}
+    libraries = {source: recall(key, *symbols) for source, key in keys.items()}
+    missing = [source for source, library in libraries.items() if library is None]
+    for source, code in objects.compile_all(missing, target.cpu, target.features, get_num_threads()).items():
+        store.write(f"{keys[source]}.o", code)
+        libraries[source] = _link(keys[source], code, symbols)
+    return [libraries[source] for source in sources]
 
 
 def recall(key: str, *symbols: str) -> Any:
@@ -51,40 +52,6 @@ def _link(key: str, code: bytes, symbols: Sequence[str]) -> Any:
     return library
 
 
-def _compile(source: str, target: Target) -> bytes:
-    machine = _machine(target)
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        # The loops arrive vectorised and unrolled, and LLVM's own attempts only add compile time.
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(machine, options)
-        passes = builder.getModulePassManager() if source.startswith(HOT) else _few_passes()
-        passes.run(module, builder)
-        llvm.NewPassManager._dispose(passes)  # Its own `close` frees nothing, because of the order of its bases.
-        passes.detach()
-        code: bytes = machine.emit_object(module)
-    return code
-
-
-def _few_passes() -> Any:
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    return passes
-
-
-@cache
-def _machine(target: Target) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    architecture = llvm.Target.from_triple(llvm.get_process_triple())
-    # The large code model: code and constants are mapped apart, and can land more than 2 GB from each other.
-    return architecture.create_target_machine(target.cpu, target.features, opt=2, codemodel="large", jit=True)
-
-
 @cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(host()), suppress_errors=True)
+    return llvm.create_lljit_compiler(objects.machine_for(host().cpu, host().features), suppress_errors=True)

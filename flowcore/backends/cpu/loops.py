@@ -15,7 +15,7 @@ from flowcore.backends.cpu import prefetch, tasks
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.cost import LANE, Schedule
 from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
-from flowcore.backends.cpu.jit import HOT
+from flowcore.backends.cpu.objects import HOT
 from flowcore.backends.cpu.point import ZEROS, Point
 from flowcore.backends.cpu.rows import Places, Rows
 from flowcore.backends.host import CACHE_LINE

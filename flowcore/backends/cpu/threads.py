@@ -91,7 +91,7 @@ def _runtime() -> dict[str, int]:
     pool = f"@pool = global [{_POOL_WORDS} x i64] zeroinitializer, align 64\n"
     pause = "declare void @llvm.x86.sse2.pause()\n" if _is_x86() else ""
     source = pool + pause + _emit_run() + _emit_turn() + _emit_launch() + _emit_serve()
-    library: dict[str, int] = jit.load(source, host(), "pool", "launch", "serve", "turn")
+    library: dict[str, int] = jit.load([source], host(), "pool", "launch", "serve", "turn")[0]
     return library
 
 
