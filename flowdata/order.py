@@ -89,7 +89,7 @@ def plan_epoch(
 
     if batched and is_stock(sampler):
         inner, size = sampler.sampler, sampler.batch_size
-        order = seeded(lambda: np.concatenate([*inner.blocks()]) if isinstance(inner, ArraySampler) else [*inner])
+        order = seeded(lambda: _joined([*inner.blocks()]) if isinstance(inner, ArraySampler) else [*inner])
         numbers = range(start, count_batches(len(order), size, sampler.drop_last))
         return ((number, number * size, order[number * size : (number + 1) * size]) for number in numbers)
 
@@ -106,6 +106,10 @@ def plan_epoch(
 
     batches = islice(planned(seeded(lambda: enumerate(sampler))), start, None)
     return iter(lambda: seeded(lambda: next(batches, None)), None)
+
+
+def _joined(blocks: list[np.ndarray]) -> np.ndarray:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def _can_be_listed(sampler: Any) -> bool:

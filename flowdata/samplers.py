@@ -104,7 +104,7 @@ class RandomSampler(_Shuffler):
         rng, size, total = self._next_rng(), len(self.data_source), len(self)
         if self.replacement:
             return (rng.integers(size, size=min(left, 1 << 16)) for left in range(total, 0, -(1 << 16)))
-        return (rng.permutation(size)[:left] for left in range(total, 0, -size))
+        return (_permutation(rng, size)[:left] for left in range(total, 0, -size))
 
 
 class SubsetRandomSampler(_Shuffler):
@@ -207,7 +207,7 @@ class DistributedSampler(_Shuffler):
 
     def blocks(self) -> Iterable[np.ndarray]:
         rng, size = self._next_rng(), len(self.dataset)
-        order = rng.permutation(size) if self.shuffle else np.arange(size)
+        order = _permutation(rng, size) if self.shuffle else np.arange(size)
         return [np.resize(order, self.total_size)[self.rank :: self.num_replicas].copy()]
 
 
@@ -250,3 +250,10 @@ def _find_rank() -> tuple[int, int]:
         if rank in os.environ and world in os.environ and not (alone and rank == "SLURM_PROCID"):
             return int(os.environ[rank]), int(os.environ[world])
     return 0, 1
+
+
+def _permutation(rng: np.random.Generator, size: int) -> np.ndarray:
+    """`rng.permutation(size)`. NumPy swaps int64 quicker, but a long order is better at half the size, in the cache."""
+    order = np.arange(size, dtype=np.int32 if 1 << 21 < size < 1 << 31 else np.int64)
+    rng.shuffle(order)
+    return order

@@ -252,7 +252,7 @@ class _Estimate:
         if self.outline.serial:
             yield {}
             return
-        for axis in order[-1:]:
+        for axis in [axis for axis in order if self.vectors[axis] > 1][-1:]:
             divisions = [d for access in self.ends for d in access.offset.divisions if axis in d.of.axes]
             size = math.lcm(*[division.by for division in divisions])
             if axis != self.lane_axis and 1 < size <= min(4, axis.size):
@@ -262,7 +262,7 @@ class _Estimate:
             yield from ({axis: min(self.vectors[axis], self.lanes)} for axis in self.fastest)
 
 
-def streamed(axes: Sequence[Axis], operands: Sequence[Index], lane_axis: Axis | None) -> list[Axis]:
+def streamed(axes: Sequence[Axis], operands: Sequence[Index | Element], lane_axis: Axis | None) -> list[Axis]:
     """If the lanes' axis is all that one operand of a product has to itself, the axes that the other one has."""
     own = [
         [axis for axis in axes if axis in a.axes and axis not in b.axes] for a, b in itertools.permutations(operands, 2)

@@ -33,9 +33,10 @@ def tabulate(plan: Plan) -> tuple[int, int, list[Stage]]:
         step = buffer.step * buffer.dtype.itemsize if isinstance(buffer, Slab) else 0
         return base, offset, step, plan.private_bytes * (base == 0 and offset >= shared_bytes)
 
+    # Neighbours of one task each are one turn, so that the threads do not meet between them.
     stages = [
         (loop.turns if loop else 1, [(code.tasks, [*map(place, code.kernel.buffers)]) for code in codes])
-        for loop, codes in groupby(plan.codes, lambda code: code.loop)
+        for (loop, _), codes in groupby(plan.codes, lambda code: (code.loop, not code.loop and code.tasks == 1))
     ]
     return shared_bytes, plan.private_bytes, stages
 
@@ -59,9 +60,8 @@ class _Stage:
 
     def steps(self, threads: int) -> list[Step]:
         """A thread takes a turn by itself. Those that do not make a full round are shared, if that is quicker."""
-        rest = self.turns % threads if self.turns > 1 else 1
-        tasks = [step.tasks for step in self.alone]
-        if self.turns > 1 and rest * sum(-(-count // threads) + MEETING for count in tasks) > sum(tasks):
+        tasks, rest = [step.tasks for step in self.alone], self.turns % threads
+        if rest * sum(-(-count // threads) + MEETING for count in tasks) > sum(tasks):
             rest = 0
         shared = [step._replace(turn=turn) for turn in range(self.turns - rest, self.turns) for step in self.together]
         return [in_turns(self.job, self.turns - rest), *shared] if rest < self.turns else shared

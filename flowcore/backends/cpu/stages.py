@@ -98,7 +98,7 @@ def _grown(first: Member, waiting: Iterable[Fitted], loop: Traffic) -> _Stage | 
 
     best, total, idle = None, 0.0, 0
     for taken, fitted in enumerate(waiting, 1):
-        may_join = not (inside.uses.isdisjoint(fitted.kernel.buffers) or after.precedes(fitted))
+        may_join = any(map(loop.has_cut, fitted.kernel.buffers)) and not after.precedes(fitted)
         ways = [first] if taken == 1 else fitted.ways(loop.turns, loop.layouts) if may_join else ()
         member = max(filter(keeps_to_its_slab, ways), key=loop.gain, default=None)
         # A fold that is cut holds up the rest either way. To leave out any other kernel would probably end the loop.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from flowcore.backends.cpu.cost import streamed
 from flowcore.backends.cpu.slabs import Cut, Member
 from flowcore.compiler.kernel import Buffer, Kernel, Layouts
 
@@ -17,6 +18,8 @@ JUMP = 300
 """What it costs to go on to another run of bytes."""
 STEPS_PER_BYTE = 4
 """Multiply-adds that take as long as one byte."""
+NARROW = 0.2
+"""How much slower a matrix product is whose tile is only one vector wide."""
 
 
 class Touch(NamedTuple):
@@ -34,8 +37,15 @@ class Traffic:
         self.touches: dict[Buffer, list[Touch]] = {}
         self.time = self.uncut = 0
 
+    def has_cut(self, buffer: Buffer) -> bool:
+        return buffer in self.touches and self.touches[buffer][-1].cut is not None
+
     def gain(self, member: Member) -> float:
+        kernel, axis = member.whole.kernel, member.axis
         gain = float(MEETING - self.turns * CALL)
+        is_one_vector = axis == member.whole.lane_axis and axis.size == self.turns * member.whole.lanes
+        if is_one_vector and streamed(kernel.axes, kernel.factors, axis):
+            gain -= NARROW * _work(kernel)
         for buffer, cut in member.cuts.items():
             size, earlier = buffer.nbytes, self.touches.get(buffer)
             if cut is None:
@@ -44,7 +54,7 @@ class Traffic:
                 since = self.time - earlier[-1].time
                 # What no later kernel reads need not have been written to memory either.
                 write = earlier[0].exposed if len(earlier) + 1 == self.users[buffer] else 0
-                gain += size * (_missed(since) - _missed(since / self.turns)) * (_exposed(member.whole.kernel) + write)
+                gain += size * (_missed(since) - _missed(since / self.turns)) * (_exposed(kernel) + write)
             elif member.merge and buffer in member.whole.writes:
                 gain -= 2 * size * _missed(size)
             else:
@@ -66,7 +76,8 @@ def _missed(since: float) -> float:
 
 def _exposed(kernel: Kernel) -> float:
     """The share of its waiting for memory that a kernel cannot hide behind arithmetic."""
-    if not (kernel.fold and kernel.is_contraction):
-        return 1
-    work = kernel.size * kernel.fold.length / STEPS_PER_BYTE
-    return 1 / (1 + (work / sum(buffer.nbytes for buffer in kernel.buffers)) ** 2)
+    return 1 / (1 + (_work(kernel) / sum(buffer.nbytes for buffer in kernel.buffers)) ** 2)
+
+
+def _work(kernel: Kernel) -> float:
+    return kernel.size * kernel.fold.length / STEPS_PER_BYTE if kernel.fold and kernel.is_contraction else 0
