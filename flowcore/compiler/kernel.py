@@ -75,9 +75,10 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Slab(Buffer):
-    """The part of a buffer that one turn of a loop uses. In the next turn it lies `step` elements further on."""
+    """The part of a buffer from element `start` on. In each further turn of a loop it lies `step` elements later."""
 
     whole: Buffer
+    start: int
     step: int
 
     @property

@@ -102,7 +102,7 @@ def _uses(codes: Sequence[Code]) -> tuple[list[list[Buffer]], list[list[Buffer]]
     for loop, group in groupby(codes, lambda code: code.loop):
         kernels = [code.kernel for code in group]
         if loop is None:
-            shared += [kernel.buffers for kernel in kernels]
+            shared += [[buffer.storage for buffer in kernel.buffers] for kernel in kernels]
             continue
         own = {element.buffer for kernel in kernels for element, _ in kernel.stores if type(element.buffer) is Buffer}
         shared.append([buffer.storage for kernel in kernels for buffer in kernel.buffers if buffer not in own])

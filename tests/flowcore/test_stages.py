@@ -51,9 +51,9 @@ def network(channels, taps, stride, groups, middle):
     return nn.Sequential(nn.Conv2d(2, channels, 3, bias=False), between, nn.Tanh(), second, nn.SiLU(), *head)
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    st.sampled_from([(64, 6), (5, 64), (12, 80), (7, 40)]),
+    st.sampled_from([(64, 6), (65, 3), (75, 5), (5, 64), (12, 80), (7, 40)]),
     st.sampled_from([1, 3, 5]),
     st.integers(1, 2),
     st.sampled_from([1, 2, 1000]),

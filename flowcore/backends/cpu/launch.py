@@ -30,8 +30,9 @@ def tabulate(plan: Plan) -> tuple[int, int, list[Stage]]:
 
     def place(buffer: Buffer) -> tuple[int, int, int, int]:
         base, offset = plan.places[buffer.storage]
-        step = buffer.step * buffer.dtype.itemsize if isinstance(buffer, Slab) else 0
-        return base, offset, step, plan.private_bytes * (base == 0 and offset >= shared_bytes)
+        if isinstance(buffer, Slab):
+            return base, offset + buffer.start * buffer.dtype.itemsize, buffer.step * buffer.dtype.itemsize, 0
+        return base, offset, 0, plan.private_bytes * (base == 0 and offset >= shared_bytes)
 
     # Neighbours of one task each are one turn, so that the threads do not meet between them.
     stages = [

@@ -63,7 +63,7 @@ class _Scheduler:
     def finish(self, fitted: Fitted) -> Iterator[tuple[Kernel, Schedule]]:
         """Choose the loops and the tile, and cut a long fold into parts."""
         kernel = fitted.kernel
-        if fitted.lanes:
+        if fitted.lane_axis or fitted.lanes == 1:
             chosen = best_schedule(Outline.of(kernel, self.layouts, {}), fitted.lane_axis, fitted.lanes, self.target)
         else:
             in_place = [choice for choice in choices(kernel, self.layouts, self.target) if not choice.packs]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from flowcore.backends.cpu import traffic
-from flowcore.backends.cpu.slabs import Fitted, Member, one_turn
+from flowcore.backends.cpu.slabs import Fitted, Member, Turns, one_turn
 from flowcore.backends.cpu.traffic import Traffic
 from flowcore.compiler.kernel import Buffer, Layouts
 
@@ -27,7 +27,7 @@ class _Stage(NamedTuple):
     """A loop, and the kernels that have moved out of its way. Together they stand for `taken` of the waiting ones."""
 
     gain: float
-    turns: int
+    turns: Turns
     taken: int
     before: list[Fitted]
     inside: list[Member]
@@ -51,7 +51,9 @@ def stages(
         users.update([*inside.elements(), *_buffers(best.before + best.after)])
         private = {buffer for buffer, count in inside.items() if count == users[buffer]}
         yield 1, best.before
-        yield best.turns, list(one_turn(best.inside, best.turns, private, layouts))
+        yield best.turns.full, list(one_turn(best.inside, best.turns, private, layouts))
+        if best.turns.whole % best.turns.each:
+            yield 1, list(one_turn(best.inside, best.turns, private, layouts, left_over=True))
         waiting.extendleft(reversed(best.after))
 
 
@@ -59,11 +61,15 @@ def _buffers(kernels: Iterable[Fitted]) -> list[Buffer]:
     return [buffer for each in kernels for buffer in each.kernel.buffers]
 
 
-def _starts(first: Fitted, layouts: Layouts) -> Iterator[tuple[int, Member]]:
-    largest = max(buffer.nbytes for buffer in first.kernel.buffers)
+def _starts(first: Fitted, layouts: Layouts) -> Iterator[tuple[Turns, Member]]:
+    if (largest := max(buffer.nbytes for buffer in first.kernel.buffers)) < LARGE_BYTES:
+        return
     longest = max((axis.size for axis in first.kernel.axes), default=0)
-    for turns in range(MIN_TURNS, min(longest, largest // SLAB_BYTES.start) + 1) if largest >= LARGE_BYTES else ():
-        if largest // turns in SLAB_BYTES:
+    tries = [Turns(count) for count in range(min(longest, largest // SLAB_BYTES.start) + 1)]
+    if (axis := first.lane_axis) and axis.size % first.lanes:  # No even cut of it would have whole vectors.
+        tries += [Turns(axis.size, first.lanes << power) for power in range(axis.size.bit_length())]
+    for turns in tries:
+        if turns.full >= MIN_TURNS and largest // turns.full in SLAB_BYTES:
             yield from ((turns, member) for member in first.ways(turns, layouts) if not member.merge)
 
 
@@ -102,7 +108,7 @@ def _grown(first: Member, waiting: Iterable[Fitted], loop: Traffic) -> _Stage | 
         ways = [first] if taken == 1 else fitted.ways(loop.turns, loop.layouts) if may_join else ()
         member = max(filter(keeps_to_its_slab, ways), key=loop.gain, default=None)
         # A fold that is cut holds up the rest either way. To leave out any other kernel would probably end the loop.
-        least = 0 if member and member.merge else -2 * loop.turns * traffic.CALL - max(total, 0) / 4
+        least = 0 if member and member.merge else -2 * loop.turns.full * traffic.CALL - max(total, 0) / 4
         if member and ((gain := loop.gain(member)) > least or taken == 1):
             total, idle = total + gain, 0
             members.append(member)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from flowcore.backends.cpu.cost import streamed
-from flowcore.backends.cpu.slabs import Cut, Member
+from flowcore.backends.cpu.slabs import Cut, Member, Turns
 from flowcore.compiler.kernel import Buffer, Kernel, Layouts
 
 CACHE_BYTES = 48 << 20
@@ -32,7 +32,7 @@ class Touch(NamedTuple):
 class Traffic:
     """The buffers that a loop's kernels have touched so far. `users` counts a buffer's kernels in the whole plan."""
 
-    def __init__(self, turns: int, users: Mapping[Buffer, int], layouts: Layouts) -> None:
+    def __init__(self, turns: Turns, users: Mapping[Buffer, int], layouts: Layouts) -> None:
         self.turns, self.users, self.layouts = turns, users, layouts
         self.touches: dict[Buffer, list[Touch]] = {}
         self.time = self.uncut = 0
@@ -41,20 +41,20 @@ class Traffic:
         return buffer in self.touches and self.touches[buffer][-1].cut is not None
 
     def gain(self, member: Member) -> float:
-        kernel, axis = member.whole.kernel, member.axis
-        gain = float(MEETING - self.turns * CALL)
-        is_one_vector = axis == member.whole.lane_axis and axis.size == self.turns * member.whole.lanes
+        kernel, axis, turns = member.whole.kernel, member.axis, self.turns.full
+        gain = float(MEETING - turns * CALL)
+        is_one_vector = axis == member.whole.lane_axis and self.turns.share(axis) == member.whole.lanes
         if is_one_vector and streamed(kernel.axes, kernel.factors, axis):
             gain -= NARROW * _work(kernel)
         for buffer, cut in member.cuts.items():
             size, earlier = buffer.nbytes, self.touches.get(buffer)
             if cut is None:
-                gain -= (self.turns - 1) * size * _missed(self.uncut + size)
+                gain -= (turns - 1) * size * _missed(self.uncut + size)
             elif earlier and earlier[-1].cut == cut:
                 since = self.time - earlier[-1].time
                 # What no later kernel reads need not have been written to memory either.
                 write = earlier[0].exposed if len(earlier) + 1 == self.users[buffer] else 0
-                gain += size * (_missed(since) - _missed(since / self.turns)) * (_exposed(kernel) + write)
+                gain += size * (_missed(since) - _missed(since / turns)) * (_exposed(kernel) + write)
             elif member.merge and buffer in member.whole.writes:
                 gain -= 2 * size * _missed(size)
             else:
@@ -65,7 +65,7 @@ class Traffic:
     def add(self, member: Member) -> None:
         for buffer, cut in member.cuts.items():
             self.touches.setdefault(buffer, []).append(Touch(cut, self.time, _exposed(member.whole.kernel)))
-        self.time += sum(buffer.nbytes * (1 if cut else self.turns) for buffer, cut in member.cuts.items())
+        self.time += sum(buffer.nbytes * (1 if cut else self.turns.full) for buffer, cut in member.cuts.items())
         self.uncut += sum(buffer.nbytes for buffer, cut in member.cuts.items() if cut is None)
 
 
