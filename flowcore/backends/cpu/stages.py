@@ -12,7 +12,7 @@ from flowcore.backends.cpu.slabs import Fitted, Member, Turns, one_turn
 from flowcore.backends.cpu.traffic import Traffic
 from flowcore.compiler.kernel import Buffer, Layouts
 
-LARGE_BYTES = 2 << 20
+LARGE_BYTES = 1 << 20
 """Only a kernel with a buffer of this size starts a loop."""
 SLAB_BYTES = range(1 << 15, 1 << 23)
 """What a turn may take of that buffer."""
