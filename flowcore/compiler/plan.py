@@ -61,7 +61,7 @@ class Plan:
     places: dict[Buffer, Place]
     arena_bytes: int
     private_bytes: int
-    """The end of the arena, which each thread that runs turns by itself needs once more."""
+    """The end of the arena, which is needed once for each turn of a loop that runs at the same time."""
 
     def describe_memory(self) -> str:
         lines = [f"arena: {self.arena_bytes} bytes"]

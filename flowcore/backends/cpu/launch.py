@@ -5,7 +5,7 @@ import struct
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -43,28 +43,22 @@ def tabulate(plan: Plan) -> tuple[int, int, list[Stage]]:
 
 
 class _Stage:
-    """Its steps hold bare addresses of its tables."""
+    """Its steps hold bare addresses of its table and its job."""
 
     def __init__(self, turns: int, rows: list[Row], libraries: Iterator[Any]) -> None:
-        alone = np.array([place for _, places in rows for place in places], np.int64)
-        self.turns, self.tables = turns, (alone, alone * (1, 1, 1, 0))
-        starts = np.cumsum([0, *[len(places) * alone.strides[0] for _, places in rows]])
-        functions = [(next(libraries)["kernel"], tasks) for tasks, _ in rows]
-        self.alone, self.together = (
-            [
-                Step(f, at, tasks)
-                for (f, tasks), at in zip(functions, (starts + table.ctypes.data).tolist(), strict=False)
-            ]
-            for table in self.tables
-        )
-        self.job = make_job(self.alone)
+        self.turns, self.table = turns, np.array([place for _, places in rows for place in places], np.int64)
+        starts = accumulate([len(row[1]) * self.table.strides[0] for row in rows], initial=self.table.ctypes.data)
+        self.kernels = [
+            Step(next(libraries)["kernel"], at, tasks) for (tasks, _), at in zip(rows, starts, strict=False)
+        ]
+        self.job = make_job(self.kernels)
 
     def steps(self, threads: int) -> list[Step]:
         """A thread takes a turn by itself. Those that do not make a full round are shared, if that is quicker."""
-        tasks, rest = [step.tasks for step in self.alone], self.turns % threads
-        if rest * sum(-(-count // threads) + MEETING for count in tasks) > sum(tasks):
-            rest = 0
-        shared = [step._replace(turn=turn) for turn in range(self.turns - rest, self.turns) for step in self.together]
+        tasks, rest = [step.tasks for step in self.kernels], self.turns % threads
+        if not rest or sum(-(-rest * count // threads) + MEETING for count in tasks) > sum(tasks):
+            return [in_turns(self.job, self.turns)]
+        shared = [step._replace(first_turn=self.turns - rest, turns=rest) for step in self.kernels]
         return [in_turns(self.job, self.turns - rest), *shared] if rest < self.turns else shared
 
 
@@ -73,7 +67,7 @@ class LoadedPlan:
         self.libraries, self.shared_bytes, self.private_bytes = libraries, shared_bytes, private_bytes
         each = iter(libraries)
         self.stages = [_Stage(turns, rows, each) for turns, rows in stages]
-        self.most_tasks = max((max(turns, tasks) for turns, rows in stages for tasks, _ in rows), default=1)
+        self.most_tasks = max((turns * tasks for turns, rows in stages for tasks, _ in rows), default=1)
         self.jobs: dict[int, tuple[Any, int, int]] = {}
         """By the number of threads: the job, its address and its length."""
 
@@ -100,7 +94,7 @@ class LoadedPlan:
             pool, bases, threads = self._prepare(addresses)
             for stage in self.stages:
                 whole = timed(stage.steps(threads), threads) if stage.turns > 1 else None
-                parts = [timed([step], 1 if whole else threads) for step in stage.together]
+                parts = [timed([step], 1 if whole else threads) for step in stage.kernels]
                 times += [part * whole / sum(parts) for part in parts] if whole else parts
         return times
 
@@ -113,7 +107,7 @@ class LoadedPlan:
 
 
 class _Shared:
-    """A launch uses all the cores, so launches take turns, and one arena serves every plan."""
+    """A launch uses all the cores, so one runs at a time, and one arena serves every plan."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # On Python 3.14, a Ctrl-C just as `with` takes a lock leaves it held.

@@ -18,6 +18,7 @@ from flowcore.backends.cpu.instructions import literal, shuffle, vector_type
 from flowcore.backends.cpu.objects import HOT
 from flowcore.backends.cpu.point import ZEROS, Point
 from flowcore.backends.cpu.rows import Places, Rows
+from flowcore.backends.cpu.threads import PARAMETERS
 from flowcore.backends.host import CACHE_LINE
 from flowcore.compiler.kernel import Element, Kernel, Layouts, loads, total
 from flowcore.compiler.plan import Code
@@ -45,9 +46,9 @@ class _Nest(NamedTuple):
 
 
 def emit(kernel: Kernel, schedule: Schedule, layouts: Layouts) -> Code:
-    """Write the function `kernel(places, bases, task, turn, thread)`.
+    """Write the function `kernel`, for a step of the threads.
 
-    A buffer's place is four words: the number of its base, its offset, and what each turn and each thread add to it.
+    A buffer's place is four words: the number of its base, its offset, and what each turn and each slot add to it.
     """
     emitter = _Emitter(kernel, schedule, layouts)
     emitter.parallel_loops(kernel.axes, _Nest({}, {}))
@@ -57,12 +58,12 @@ def emit(kernel: Kernel, schedule: Schedule, layouts: Layouts) -> Code:
     asm, addresses = Assembler(), []
     for number in range(len(kernel.buffers)):
         base, offset, *steps = (asm.value(f"load i64, ptr {asm.field('%places', 4 * number + k)}") for k in range(4))
-        for step, count in zip(steps, ("%turn", "%thread"), strict=True):
+        for step, count in zip(steps, ("%turn", "%slot"), strict=True):
             offset = asm.value(f"add i64 {offset}, {asm.value(f'mul i64 {step}, {count}')}")
         base = asm.value(f"load ptr, ptr {asm.field('%bases', base)}")
         addresses.append(f"ptr {asm.value(f'getelementptr i8, ptr {base}, i64 {offset}')}, ")
     asm.do(f"call void @work({''.join(addresses)}i64 %task)")
-    entry = asm.define(f"void @kernel(ptr %places, ptr %bases, i64 %task, i64 %turn, i64 %thread) {_ATTRIBUTES}")
+    entry = asm.define(f"void @kernel({PARAMETERS}) {_ATTRIBUTES}")
     return Code(kernel, f"{HOT * kernel.is_contraction}{ZEROS}\n{work}{entry}", emitter.tasks)
 
 

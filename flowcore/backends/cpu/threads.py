@@ -20,6 +20,9 @@ from flowcore.backends.cpu import jit
 from flowcore.backends.cpu.assembler import Assembler
 from flowcore.backends.cpu.target import host
 
+PARAMETERS = "ptr %places, ptr %bases, i64 %task, i64 %turn, i64 %slot, i64 %me"
+"""Of the function of a step."""
+
 _LINE = 8
 """Words in a cache line. Each counter has a line to itself."""
 _BUSY_POLLS = 1000
@@ -31,12 +34,16 @@ _POOL_WORDS = 7 * _LINE
 
 
 class Step(NamedTuple):
-    """The threads share the calls `function(places, bases, task, turn, thread)`, one for each task."""
+    """The threads share the calls of `function`, one for each task of each turn.
+
+    The turns run side by side. Their slots count from 0, and say which copy of the private buffers each one has.
+    """
 
     function: int
     places: int
     tasks: int
-    turn: int = 0
+    first_turn: int = 0
+    turns: int = 1
 
 
 def make_job(steps: Sequence[Step]) -> NDArray[np.int64]:
@@ -44,8 +51,8 @@ def make_job(steps: Sequence[Step]) -> NDArray[np.int64]:
 
 
 def in_turns(job: NDArray[np.int64], turns: int) -> Step:
-    """A step whose task is one turn of a whole job, which the caller must keep."""
-    return Step(_runtime()["turn"], job.ctypes.data, turns)
+    """A step in which a thread runs a turn of a whole job by itself, in its own slot. The caller keeps the job."""
+    return Step(_runtime()["turn"], job.ctypes.data, 1, 0, turns)
 
 
 class Pool:
@@ -133,7 +140,8 @@ def _emit_run() -> str:
     threads, finished = _read(asm, asm.field("@pool", _THREADS)), asm.variable("i64")
     words_per_step = value(f"mul i64 {value(f'add i64 {threads}, 1')}, {_LINE}")
     with asm.when(value(f"icmp slt i64 %me, {threads}")), asm.count(0, value(f"load i64, ptr {job}")) as step:
-        function, places, tasks, turn = _fields(asm, job, step)
+        function, places, each, first_turn, turns = _fields(asm, job, step)
+        tasks = value(f"mul i64 {each}, {turns}")
         done = asm.field(counters, value(f"mul i64 {step}, {words_per_step}"))
         asm.do(f"store i64 0, ptr {finished}")
         with asm.count(0, threads) as distance:
@@ -146,7 +154,8 @@ def _emit_run() -> str:
             with asm.when(value(f"icmp slt i64 {unclaimed}, {last}")), asm.repeat() as end:
                 task = value(f"add i64 {first}, {_add(asm, claimed, 1)}")
                 asm.leave_if(value(f"icmp sge i64 {task}, {last}"), end)
-                asm.do(f"call void {function}(ptr {places}, ptr {bases}, i64 {task}, i64 {turn}, i64 %me)")
+                slot, task = (value(f"{opcode} i64 {task}, {each}") for opcode in ("udiv", "urem"))
+                _call(asm, function, places, bases, task, value(f"add i64 {first_turn}, {slot}"), slot)
                 so_far = asm.fresh(f"load i64, ptr {finished}")
                 asm.do(f"store i64 {value(f'add i64 {so_far}, 1')}, ptr {finished}")
         count = asm.fresh(f"load i64, ptr {finished}")
@@ -159,18 +168,21 @@ def _emit_run() -> str:
 
 def _emit_turn() -> str:
     asm = Assembler()
-    with asm.count(0, asm.value("load i64, ptr %job")) as step:
-        function, places, tasks, _ = _fields(asm, "%job", step)
+    with asm.count(0, asm.value("load i64, ptr %places")) as step:
+        function, places, tasks, *_ = _fields(asm, "%places", step)
         with asm.count(0, tasks) as task:
-            asm.do(f"call void {function}(ptr {places}, ptr %bases, i64 {task}, i64 %turn, i64 %me)")
-    return asm.define("void @turn(ptr %job, ptr %bases, i64 %turn, i64 %unused, i64 %me) nounwind")
+            _call(asm, function, places, "%bases", task, "%turn", "%me")
+    return asm.define(f"void @turn({PARAMETERS}) nounwind")
+
+
+def _call(asm: Assembler, function: str, places: str, bases: str, task: str, turn: str, slot: str) -> None:
+    asm.do(f"call void {function}(ptr {places}, ptr {bases}, i64 {task}, i64 {turn}, i64 {slot}, i64 %me)")
 
 
 def _fields(asm: Assembler, job: str, step: str) -> list[str]:
     row = asm.field(job, asm.value(f"mul i64 {step}, {len(Step._fields)}"))
-    return [
-        asm.value(f"load {type_}, ptr {asm.field(row, n)}") for n, type_ in enumerate(("ptr", "ptr", "i64", "i64"), 1)
-    ]
+    types = "ptr", "ptr", "i64", "i64", "i64"
+    return [asm.value(f"load {type_}, ptr {asm.field(row, word)}") for word, type_ in enumerate(types, 1)]
 
 
 def _emit_launch() -> str:
