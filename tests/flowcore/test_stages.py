@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,8 +19,8 @@ from tests.guarded import guarded_memory
 
 
 @pytest.fixture
-def trained(monkeypatch, request):
-    """Trains a copy of a model between guard pages, with caches so tiny that loops pay, or with no loops."""
+def tiny_caches(monkeypatch, request):
+    """Makes plans run between guard pages, with caches so tiny that loops pay, or with no loops."""
     request.addfinalizer(lambda count=flow.get_num_threads(): flow.set_num_threads(count))  # noqa: B008
     monkeypatch.setattr(backend, "_compiler_version", secrets.token_hex)
     for module in (launch, array):
@@ -29,10 +30,20 @@ def trained(monkeypatch, request):
     monkeypatch.setattr(stages, "SLAB_BYTES", range(256, 1 << 30))
     monkeypatch.setattr(slabs, "MIN_REUSE", 1)
 
-    def train(model, shape, loops=True, threads=2):
+    def prepare(loops=True, threads=2):
         monkeypatch.setattr(stages, "LARGE_BYTES", 2000 if loops else 1 << 40)
         monkeypatch.setattr(launch._shared, "arena", guarded_memory(0))
         flow.set_num_threads(threads)
+
+    return prepare
+
+
+@pytest.fixture
+def trained(tiny_caches):
+    """Trains a copy of a model."""
+
+    def train(model, shape, loops=True, threads=2):
+        tiny_caches(loops, threads)
         flow.manual_seed(1)
         step = Train(copy.deepcopy(model))
         losses = [step(flow.randn(shape), flow.arange(shape[0]) % 3) for _ in range(2)]
@@ -71,15 +82,26 @@ def test_turns_give_the_same_bits_whether_threads_take_them_or_share_them(traine
     assert len({b"".join(tensor.numpy().tobytes() for tensor in result) for result in results}) == 1
 
 
-def test_a_turn_does_not_overwrite_what_another_reads(trained):
-    def shift(x):
-        x.copy_((x.tanh().T @ x).sin() + x.flip(0))
-        return x.cos().sum(1)
+@pytest.mark.parametrize("read", [lambda x: x[0], lambda x: x.T], ids=["by every turn", "in other slabs"])
+def test_a_turn_does_not_overwrite_what_another_reads(tiny_caches, read):
+    def update(x, y):
+        x.copy_((y * (y + read(x)).amax(1, keepdim=True)).softmax(1))
 
-    trained(network(64, 1, 1, 1, "norm"), (4, 2, 9, 9))
-    start = np.random.default_rng(0).standard_normal((128, 128)).astype(np.float32) / 20
-    compiled, exact = flow.tensor(start), flow.tensor(start).double()
-    assert_close([Function(shift)(compiled), compiled], [shift(exact).float(), exact.float()])
+    tiny_caches(threads=1)  # The turns then run in order, so an early write always shows.
+    x, y = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    graph, compiled, exact = Function(update), flow.tensor(x), flow.tensor(x).double()
+    graph(compiled, flow.tensor(y))
+    update(exact, flow.tensor(y).double())
+    assert any(code.loop for code in plans_of(graph)[0].codes)
+    assert_close([compiled], [exact.float()])
+
+
+@pytest.mark.parametrize("batch", [65, 83])
+def test_the_samples_that_do_not_fill_a_turn_run_after_the_loop(trained, monkeypatch, batch):
+    monkeypatch.setattr(stages, "one_turn", one_turn := Mock(wraps=slabs.one_turn))
+    model, shape = network(3, 3, 1, 1, "pool"), (batch, 2, 13, 14)
+    assert_close(trained(model, shape), trained(model, shape, loops=False))
+    assert any(call.kwargs.get("left_over") for call in one_turn.call_args_list)
 
 
 def test_a_large_batch_needs_little_more_memory_than_a_small_one_and_is_profiled_whole():
