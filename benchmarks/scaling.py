@@ -22,6 +22,16 @@ def epoch(scale: int) -> Job:
     return lambda: sum(len(labels) for _, labels in loader)
 
 
+def image_epoch(scale: int) -> Job:
+    """At first as many images as MNIST has."""
+    from flowdata import DataLoader, TensorDataset
+    from flowvision.transforms import ToTensor
+
+    images = np.ones((60_000 * scale, 28, 28, 1), np.uint8)
+    loader = DataLoader(TensorDataset(images, np.arange(len(images))), 256, shuffle=True, batch_transform=ToTensor())
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
 def large_batch(scale: int) -> Job:
     return jobs.graph(LENET._replace(shape=(256 * scale, *LENET.shape[1:])))
 
@@ -36,6 +46,16 @@ def _layers(count: int, nn: Any) -> Any:
 
 def deep_step(scale: int) -> Job:
     return jobs.graph(deep(scale))
+
+
+def _convolutions(count: int, nn: Any) -> Any:
+    units = [(nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(count)]
+    return nn.Sequential(*[layer for unit in units for layer in unit], nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def deep_convolutions(scale: int) -> Job:
+    """At first as many as ResNet-9 has."""
+    return jobs.graph(Workload(partial(_convolutions, 8 * scale), (64, 64, 16, 16)))
 
 
 def growth(name: str, small: Result, large: Result) -> None:
@@ -77,7 +97,8 @@ def sharing(name: str) -> None:
 
 
 def main() -> None:
-    steady = {"dataset": epoch, "batch": large_batch, "depth": deep_step}
+    steady = {"dataset of images": image_epoch, "dataset of rows": epoch, "batch": large_batch}
+    steady |= {"depth in convolutions": deep_convolutions, "depth in small layers": deep_step}
     run_cases(
         {name: partial(running, contender) for name, contender in steady.items()}
         | {"depth, compiling": compiling, "a LeNet step beside a second run": sharing}

@@ -52,7 +52,7 @@ class Jpeg:
             for name, start in _METADATA.items():
                 if kind == _APP1 and self.data.startswith(start, at + 4):
                     body = self.data[at + 4 + len(start) : at + 2 + _number_at(self.data, at + 2)]
-                    found[name] = found.get(name, b"") + body
+                    found[name] = found.get(name, b"") + body if name == "exif" else body
         return found
 
     def decode(self, rows: range) -> NDArray[np.uint8]:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import main_thread
 from time import thread_time
 from typing import Any, TypeVar
 
@@ -83,7 +84,8 @@ class Threads:
         self._quick = sum(seconds) < _WORTH_A_THREAD * len(items)
 
     def _count(self, items: int) -> int:
-        return 1 if self._quick or items < 2 else min(items, free_cores())
+        # Once the main thread has ended, a pool takes no more work.
+        return 1 if self._quick or items < 2 or not main_thread().is_alive() else min(items, free_cores())
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import re
 import subprocess
 import sys
@@ -114,6 +115,23 @@ def test_graphs_run_from_several_threads():
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run, range(12))) == [[200 * 200 * n * n] * 200 for n in range(12)]
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_compile_and_decode(tmp_path):
+    script = """
+        import threading, flowcore as flow
+        from flowcore.backends.cpu import objects
+        from flowvision.datasets.threads import Threads
+        objects.SHARE = 1
+
+        def work():
+            threading.main_thread().join()
+            print((flow.ones(9, 9) @ flow.ones(9, 9)).sum().item(), Threads().map(abs, [-1, -2]))
+
+        threading.Thread(target=work).start()
+    """
+    command, variables = [sys.executable, "-c", textwrap.dedent(script)], os.environ | {"FLOW_CACHE": str(tmp_path)}
+    assert subprocess.check_output(command, timeout=60, env=variables, text=True) == "729.0 [1, 2]\n"
 
 
 def test_workers_sleep_when_idle_survive_a_fork_and_let_the_process_exit():

@@ -6,15 +6,16 @@ and so it imports nothing of ours.
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from threading import Thread
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -36,23 +37,27 @@ def compile_all(sources: Collection[str], cpu: str, features: str, cores: int) -
                 objects[source] = compile(source, cpu, features)
 
     def work_through(helper: subprocess.Popen[bytes]) -> None:
-        with helper:
+        if hasattr(signal, "pthread_sigmask"):  # Or a write to a dead helper could end this process.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        with suppress(Exception), helper:
             work(partial(_ask, helper))
 
-    # A frozen program's executable is the program itself.
-    processes = 1 if hasattr(sys, "frozen") else min(cores, MAX_PROCESSES, sum(map(len, sources)) // SHARE)
-    with ThreadPoolExecutor(MAX_PROCESSES) as pool, ExitStack() as stack:
-        with suppress(OSError):
+    is_python = Path(sys.executable or "").name.startswith("python")  # Not a frozen program, or one that embeds Python.
+    processes = min(cores, MAX_PROCESSES, sum(map(len, sources)) // SHARE) if is_python else 1
+    with ExitStack() as stack:
+        with suppress(OSError, RuntimeError):
             for _ in range(processes - 1):
-                stack.callback((helper := _start_helper()).kill)
-                pool.submit(work_through, helper)
+                helper = _start_helper()
+                (thread := Thread(target=work_through, args=[helper], daemon=True)).start()
+                stack.callback(thread.join)
+                stack.callback(helper.kill)
         work(compile_one)
         return {source: objects.get(source) or compile_one(source, cpu, features) for source in sources}
 
 
 def _start_helper() -> subprocess.Popen[bytes]:
     variables = os.environ | {"PYTHONPATH": str(Path(llvm.__file__).parents[2])}
-    command = [sys.executable or "", "-P", __file__]
+    command = [sys.executable, "-P", __file__]
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=variables)
 
 
