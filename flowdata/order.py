@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowdata.datasets import all_parts, is_a
-from flowdata.samplers import ArraySampler, BatchSampler, Sampler, count_batches
+from flowdata.samplers import ArraySampler, BatchSampler, RandomSampler, Sampler, count_batches
 from flowdata.seeding import Generators, held_generators, inside_loader, mix, reseed
 
 if TYPE_CHECKING:
@@ -116,4 +116,8 @@ def _can_be_listed(sampler: Any) -> bool:
     """Say whether a sampler iterates as we or torch wrote it, and is not too long to hold."""
     module = getattr(getattr(type(sampler), "__iter__", None), "__module__", None)
     stock = module in _STOCK_MODULES or type(sampler) in (list, tuple, range, np.ndarray)
-    return stock and (is_a(sampler, BatchSampler) or len(sampler) <= _LONGEST_LISTED)
+    if not stock or is_a(sampler, BatchSampler):
+        return stock
+    if type(sampler).__module__ == Sampler.__module__:  # Ours hold a pass anyway, but `num_samples` may ask for many.
+        return not isinstance(sampler, RandomSampler) or len(sampler) <= max(_LONGEST_LISTED, len(sampler.data_source))
+    return len(sampler) <= _LONGEST_LISTED

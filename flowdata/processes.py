@@ -162,8 +162,8 @@ class _Channel:
 def _plain(job: Any) -> Any:
     """The usual job as a plain tuple, for the same reason as a reply."""
     indices = getattr(job, "indices", None)
-    if type(indices) is np.ndarray and indices.dtype.kind == "i" and indices.ndim == 1:
-        return tuple(job.place), bytearray(indices.astype(np.int64, copy=False).tobytes())
+    if type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1:
+        return tuple(job.place), bytearray(indices.tobytes())
     return job
 
 

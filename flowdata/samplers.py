@@ -12,6 +12,8 @@ from flowdata.seeding import check_seed, draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
 
+_PIECE = 1 << 16  # Indices. As Python's integers they take five times the memory.
+
 # The innermost launcher comes first: torchrun and mpirun are often started by Slurm.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -39,7 +41,8 @@ class ArraySampler(Sampler[int]):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[int]:
-        return chain.from_iterable(block.tolist() for block in self.blocks())
+        pieces = (block[at : at + _PIECE] for block in self.blocks() for at in range(0, len(block), _PIECE))
+        return chain.from_iterable(piece.tolist() for piece in pieces)
 
 
 class _Shuffler(ArraySampler):
@@ -103,8 +106,8 @@ class RandomSampler(_Shuffler):
         # Lazily, because a huge `num_samples` is a common way to ask for an endless epoch.
         rng, size, total = self._next_rng(), len(self.data_source), len(self)
         if self.replacement:
-            return (rng.integers(size, size=min(left, 1 << 16)) for left in range(total, 0, -(1 << 16)))
-        return (_permutation(rng, size)[:left] for left in range(total, 0, -size))
+            return (rng.integers(size, size=min(left, _PIECE)) for left in range(total, 0, -_PIECE))
+        return (rng.permutation(size)[:left] for left in range(total, 0, -size))
 
 
 class SubsetRandomSampler(_Shuffler):
@@ -207,7 +210,7 @@ class DistributedSampler(_Shuffler):
 
     def blocks(self) -> Iterable[np.ndarray]:
         rng, size = self._next_rng(), len(self.dataset)
-        order = _permutation(rng, size) if self.shuffle else np.arange(size)
+        order = rng.permutation(size) if self.shuffle else np.arange(size)
         return [np.resize(order, self.total_size)[self.rank :: self.num_replicas].copy()]
 
 
@@ -250,10 +253,3 @@ def _find_rank() -> tuple[int, int]:
         if rank in os.environ and world in os.environ and not (alone and rank == "SLURM_PROCID"):
             return int(os.environ[rank]), int(os.environ[world])
     return 0, 1
-
-
-def _permutation(rng: np.random.Generator, size: int) -> np.ndarray:
-    """`rng.permutation(size)`. NumPy swaps int64 quicker, but a long order is better at half the size, in the cache."""
-    order = np.arange(size, dtype=np.int32 if 1 << 21 < size < 1 << 31 else np.int64)
-    rng.shuffle(order)
-    return order

@@ -16,6 +16,14 @@ def host_memory(nbytes: int) -> tuple[NDArray[np.uint8], int]:
     return memory[skip : skip + nbytes], address + skip
 
 
+def keep_freed_memory() -> None:
+    """Keep glibc from handing an eager step's tensors back to the system, only to fault them in again in the next.
+
+    It keeps up to twice the largest block that has been freed, if that was under 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 

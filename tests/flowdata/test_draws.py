@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flowcore as flow
-from flowdata import ConcatDataset, DataLoader, Dataset, IterableDataset, StackDataset, Subset, draws, samplers
+from flowdata import ConcatDataset, DataLoader, Dataset, IterableDataset, StackDataset, Subset, draws
 from flowdata.seeding import Place
 from tests.flowdata.fixtures import Calls, frozen, one_by_one
 
@@ -143,13 +143,6 @@ def test_one_sample_draws_what_its_row_of_a_batch_does(columns):
         expected = whole.uniform(columns)[2:]
         np.testing.assert_array_equal(parts.select(slice(2, 3)).uniform(columns), expected, strict=True)
         np.testing.assert_array_equal(alone.uniform(columns), expected, strict=True)
-
-
-def test_a_long_order_is_the_one_that_numpy_draws():
-    size = (1 << 21) + 1
-    np.testing.assert_array_equal(
-        samplers._permutation(np.random.default_rng(3), size), np.random.default_rng(3).permutation(size)
-    )
 
 
 def test_a_seed_keeps_its_order_and_its_draws_in_every_release():

@@ -15,6 +15,7 @@ from flowdata import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from flowdata.order import is_stock
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 
@@ -42,6 +43,14 @@ def test_random_sampler_exhausts_the_dataset_before_it_repeats():
     assert sorted(order[:20]) == sorted(order[20:40]) == list(range(20))
     assert order[:20] != order[20:40]
     assert len(order) == 45
+
+
+def test_a_long_dataset_is_still_read_by_arrays_and_listed_in_pieces(monkeypatch):
+    monkeypatch.setattr("flowdata.order._LONGEST_LISTED", 10)
+    monkeypatch.setattr("flowdata.samplers._PIECE", 7)
+    assert is_stock(BatchSampler(RandomSampler(range(30)), 4, False))
+    assert not is_stock(BatchSampler(RandomSampler(range(30), num_samples=31), 4, False))
+    assert list(SequentialSampler(range(30))) == list(range(30))
 
 
 def test_an_endless_random_sampler_is_lazy():

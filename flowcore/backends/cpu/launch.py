@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flowcore.backends.cpu.threads import Pool, Step, in_turns, make_job
-from flowcore.backends.host import get_num_threads, host_memory
+from flowcore.backends.host import get_num_threads, host_memory, keep_freed_memory
 from flowcore.compiler.kernel import Buffer, Slab
 from flowcore.compiler.plan import Plan
 
@@ -113,6 +113,7 @@ class _Shared:
         self.lock = threading.RLock()  # On Python 3.14, a Ctrl-C just as `with` takes a lock leaves it held.
         self.pool: Pool | None = None
         self.arena = host_memory(0)
+        keep_freed_memory()
 
 
 _shared = _Shared()
