@@ -204,6 +204,10 @@ class Kernel:
         return list(dict.fromkeys(element.buffer for element in self.elements))
 
     @cached_property
+    def written(self) -> set[Buffer]:
+        return {element.buffer for element, _ in self.stores}
+
+    @cached_property
     def conditions(self) -> list[Index]:
         """The indices that are used other than to find an element: in a guard, or as a number."""
         scalars = [*self.step, *self.body]

@@ -104,7 +104,7 @@ def _uses(codes: Sequence[Code]) -> tuple[list[list[Buffer]], list[list[Buffer]]
         if loop is None:
             shared += [[buffer.storage for buffer in kernel.buffers] for kernel in kernels]
             continue
-        own = {element.buffer for kernel in kernels for element, _ in kernel.stores if type(element.buffer) is Buffer}
+        own = {buffer for kernel in kernels for buffer in kernel.written if buffer.storage is buffer}
         shared.append([buffer.storage for kernel in kernels for buffer in kernel.buffers if buffer not in own])
         private += [[buffer for buffer in kernel.buffers if buffer in own] for kernel in kernels]
     return shared, private

@@ -10,8 +10,6 @@ from flowvision.transforms.arguments import InterpolationMode
 from flowvision.transforms.boxes import Box
 from flowvision.transforms.planes import Picture, interleave, is_interleaved
 
-Size = tuple[int, int]
-
 
 class Resizer(threading.local):
     """One filter. Each thread keeps its own resizer, and with it the buffer between the two axes."""
@@ -28,7 +26,7 @@ class Resizer(threading.local):
         self._tools = Resizer(), options, ImageData, dict(PixelType.__members__)
         return self._tools
 
-    def picture(self, picture: Picture, size: Size) -> Picture:
+    def picture(self, picture: Picture, size: tuple[int, int]) -> Picture:
         """Resize a grey or RGB PIL image."""
         from PIL import Image
 
@@ -39,7 +37,7 @@ class Resizer(threading.local):
         picture.info = info.copy()
         return picture
 
-    def planes(self, planes: NDArray[Any], areas: list[Box], size: Size) -> NDArray[Any]:
+    def planes(self, planes: NDArray[Any], areas: list[Box], size: tuple[int, int]) -> NDArray[Any]:
         """Resize one box of each image in a batch of bytes or float32."""
         count, channels, _, _ = planes.shape
         kind = "F32" if planes.itemsize > 1 else "U8x3" if channels == 3 else "U8"
@@ -55,7 +53,7 @@ class Resizer(threading.local):
             return np.ndarray((count, *size, 3), np.uint8, b"".join(results)).transpose(0, 3, 1, 2)
         return np.ndarray((count, channels, *size), planes.dtype, b"".join(results))
 
-    def _resize(self, pixels: bytes, kind: str, height: int, width: int, size: Size) -> Any:
+    def _resize(self, pixels: bytes, kind: str, height: int, width: int, size: tuple[int, int]) -> Any:
         resizer, options, new_image, kinds = self._tools or self._load()
         image = new_image(width, height, kinds[kind], pixels)
         for stage in self._stages(height, width, size):
@@ -63,7 +61,7 @@ class Resizer(threading.local):
             resizer.resize(source, image, options)
         return image.get_buffer()
 
-    def _stages(self, height: int, width: int, size: Size) -> list[Size]:
+    def _stages(self, height: int, width: int, size: tuple[int, int]) -> list[tuple[int, int]]:
         """Return the (width, height) after each call of the library.
 
         A filter that overshoots is clipped between the two axes, so they must be taken in Pillow's order. One call

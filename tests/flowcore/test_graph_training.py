@@ -118,14 +118,18 @@ def test_accumulation_over_uneven_parts_equals_one_batch(steps):
         parts(X, Y, np.ones(1, np.float32))
 
 
-def test_accumulation_holds_one_part_at_a_time():
+def test_accumulation_holds_one_part_at_a_time(monkeypatch):
+    # Loops over slabs would shrink the whole batch too.
+    monkeypatch.setattr("flowcore.backends.cpu.stages.LARGE_BYTES", 1 << 40)
+    monkeypatch.setattr("flowcore.backends.cpu.backend._compiler_version", lambda: "no loops")
+
     def arena(steps):
         step = Train(nn.Sequential(nn.Linear(3, 256), nn.ReLU(), nn.Linear(256, 256)))
         step.config.set_gradient_accumulation_steps(steps)
         step(np.ones((2048, 3), np.float32), np.zeros(2048, int))
         return plans_of(step)[0].arena_bytes
 
-    assert arena(8) < arena(1) / 2
+    assert arena(8) < arena(1) / 3
 
 
 @pytest.mark.parametrize(("half", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2)])

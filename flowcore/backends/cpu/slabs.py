@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 from flowcore.backends.cpu.lanes import blocked, layout_for
@@ -57,10 +57,6 @@ class Fitted:
     lane: str | None = None
     lanes: int = 0
     _members: dict[tuple[Axis, Turns], Member | None] = field(default_factory=dict)
-
-    @cached_property
-    def writes(self) -> set[Buffer]:
-        return {element.buffer for element, _ in self.kernel.stores}
 
     @property
     def lane_axis(self) -> Axis | None:

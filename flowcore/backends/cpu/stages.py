@@ -84,10 +84,10 @@ class _Group:
     def add(self, fitted: Fitted) -> None:
         self.kernels.append(fitted)
         self.uses.update(fitted.kernel.buffers)
-        self.writes |= fitted.writes
+        self.writes |= fitted.kernel.written
 
     def precedes(self, fitted: Fitted) -> bool:
-        return not (self.writes.isdisjoint(fitted.kernel.buffers) and self.uses.isdisjoint(fitted.writes))
+        return not (self.writes.isdisjoint(fitted.kernel.buffers) and self.uses.isdisjoint(fitted.kernel.written))
 
 
 def _grown(first: Member, waiting: Iterable[Fitted], loop: Traffic) -> _Stage | None:
@@ -99,7 +99,7 @@ def _grown(first: Member, waiting: Iterable[Fitted], loop: Traffic) -> _Stage | 
         return all(
             cut and all(touch.cut == cut for touch in loop.touches.get(buffer, ()))
             for buffer, cut in member.cuts.items()
-            if buffer in inside.writes or buffer in member.whole.writes
+            if buffer in inside.writes or buffer in member.whole.kernel.written
         )
 
     best, total, idle = None, 0.0, 0

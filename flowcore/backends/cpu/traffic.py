@@ -55,7 +55,7 @@ class Traffic:
                 # What no later kernel reads need not have been written to memory either.
                 write = earlier[0].exposed if len(earlier) + 1 == self.users[buffer] else 0
                 gain += size * (_missed(since) - _missed(since / turns)) * (_exposed(kernel) + write)
-            elif member.merge and buffer in member.whole.writes:
+            elif member.merge and buffer in kernel.written:
                 gain -= 2 * size * _missed(size)
             else:
                 run = abs(self.layouts[buffer].step(*cut)) * buffer.dtype.itemsize

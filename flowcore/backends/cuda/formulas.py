@@ -124,9 +124,8 @@ class Writer:
                 yield detail.value if isinstance(detail, Guard) else detail
 
     def source(self) -> str:
-        written = {element.buffer for element, _ in self.kernel.stores}
         parameters = ", ".join(
-            f"{'' if buffer in written else 'const '}{c_type(buffer.dtype)}* __restrict__ b{number}"
+            f"{'' if buffer in self.kernel.written else 'const '}{c_type(buffer.dtype)}* __restrict__ b{number}"
             for number, buffer in enumerate(self.kernel.buffers)
         )
         header = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {ENTRY}({parameters}) {{'
