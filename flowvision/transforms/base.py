@@ -6,24 +6,19 @@ pure function of the pixels and those numbers.
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from flowdata import draws
 from flowvision.transforms.forms import FloatPixels, unpack, unpack_mask
-from flowvision.transforms.planes import Array, Pixels, Rows, is_picture, namespace, shape_of, size_of, unbuffered
+from flowvision.transforms.planes import Pixels, Rows, is_picture, namespace, shape_of, size_of, unbuffered
 
 _OURS: set[type] = set()
 
 
-class Images(NamedTuple):
-    pixels: Pixels
-    mask: Pixels | None = None
-
-
 class Transform:
-    """A subclass gives `apply`, and if it is random, `columns` and `draw`. Or it gives `run`, which does both."""
+    """A subclass gives `apply`, and if it is random, `columns` and `draw`."""
 
     keeps_shape = True
     """Whether a result has the shape and type of its input."""
@@ -50,14 +45,14 @@ class Transform:
 
     @property
     def is_pure(self) -> bool:
-        """Whether `run` does the whole job. It cannot if someone else's code is to be called."""
+        """Whether `draw` and `apply` do the whole job. They cannot if someone else's code is to be called."""
         return True
 
     def draw(self, uniform: Rows, size: tuple[int, int]) -> Any:
         """Turn (N, columns) numbers in [0, 1) into parameters for images of this height and width."""
         return None
 
-    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> range:
+    def rows_read(self, drawn: Any, size: tuple[int, int]) -> range:
         """The rows that one image's result depends on. A decoder can leave out the others."""
         return range(size[0])
 
@@ -68,11 +63,6 @@ class Transform:
     def apply_to_mask(self, mask: Pixels, drawn: Any) -> Pixels:
         """A transform that moves pixels moves the mask's too, without mixing their values."""
         return mask
-
-    def run(self, images: Images, uniform: Rows) -> Images:
-        drawn = self.draw(uniform, size_of(images.pixels))
-        mask = None if images.mask is None else self.apply_to_mask(images.mask, drawn)
-        return Images(self.apply(images.pixels, drawn), mask)
 
     def forward(self, images: Any, mask: Any = None) -> Any:
         name = type(self).__name__
@@ -85,7 +75,8 @@ class Transform:
         pixels, form = unpack(name, images, self.float_pixels)
         mask, mask_form = (None, None) if mask is None else unpack_mask(name, mask, pixels, form.batched)
         with unbuffered() if form.batched else nullcontext():
-            pixels, mask = self.run(Images(pixels, mask), uniform_for(pixels, self.columns))
+            drawn = self.draw(uniform_for(pixels, self.columns), size_of(pixels))
+            pixels, mask = self.apply(pixels, drawn), None if mask is None else self.apply_to_mask(mask, drawn)
         return form.pack(pixels) if mask_form is None else (form.pack(pixels), mask_form.pack(mask))
 
     def __call__(self, images: Any, *labels: Any, mask: Any = None) -> Any:
@@ -100,8 +91,24 @@ class Transform:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
+class Staged(Transform):
+    """Draws as it goes, since one stage decides what the next is given. A mask goes the same way by itself."""
+
+    def draw(self, uniform: Rows, size: tuple[int, int]) -> Rows:
+        return uniform
+
+    def apply(self, pixels: Pixels, drawn: Rows) -> Pixels:
+        return self.run(pixels, drawn, is_mask=False)
+
+    def apply_to_mask(self, mask: Pixels, drawn: Rows) -> Pixels:
+        return self.run(mask, drawn, is_mask=True)
+
+    def run(self, pixels: Pixels, uniform: Rows, is_mask: bool) -> Pixels:
+        raise NotImplementedError
+
+
 def is_ours(transform: object) -> TypeGuard[Transform]:
-    """Say whether `run` may stand in for a call. A user's subclass may have changed what a call does."""
+    """Say whether `draw` and `apply` may stand in for a call. A user's subclass may have changed what a call does."""
     return type(transform) in _OURS and isinstance(transform, Transform) and transform.is_pure
 
 
@@ -132,30 +139,16 @@ def generator_of(uniform: float) -> np.random.Generator:
     return np.random.default_rng(int(uniform * 2**53))
 
 
-def branch(name: str, images: Images, choices: Rows, run: Callable[[int, Images, Any], Images]) -> Images:
-    """Group the images by choice, call `run(choice, group, rows)` on each group, and put the results back in order."""
+def branch(name: str, pixels: Pixels, choices: Rows, change: Callable[[int, Pixels, Any], Pixels]) -> Pixels:
+    """Group the images by choice, call `change(choice, group, rows)` on each, and put the results back in order."""
     distinct = sorted(set(choices.tolist()))
     if len(distinct) == 1:
-        return run(distinct[0], images, slice(None))
-    groups = [np.flatnonzero(choices == choice) for choice in distinct]
-    results = [
-        run(choice, Images(*(_gather(part, rows) for part in images)), rows)
-        for choice, rows in zip(distinct, groups, strict=True)
-    ]
-    return Images(*(_scatter(name, parts, groups) for parts in zip(*results, strict=True)))
-
-
-def _gather(planes: Array | None, rows: Rows) -> Array | None:
-    return None if planes is None else planes[namespace(planes).asarray(rows)]
-
-
-def _scatter(name: str, parts: tuple[Array, ...], groups: list[Rows]) -> Array | None:
-    if parts[0] is None:
-        return None
+        return change(distinct[0], pixels, slice(None))
+    xp, groups = namespace(pixels), [np.flatnonzero(choices == choice) for choice in distinct]
+    parts = [change(choice, pixels[xp.asarray(rows)], rows) for choice, rows in zip(distinct, groups, strict=True)]
     if len(kinds := {f"{part.dtype} {shape_of(part)[1:]}" for part in parts}) > 1:
         raise ValueError(f"{name}: the results, {sorted(kinds)}, do not make one batch. Transform each image by itself")
-    xp = namespace(parts[0])
-    out = xp.empty((sum(map(len, groups)), *parts[0].shape[1:]), parts[0].dtype)
+    out = xp.empty((len(choices), *parts[0].shape[1:]), parts[0].dtype)
     for part, rows in zip(parts, groups, strict=True):
         out[xp.asarray(rows)] = part
     return out

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowvision.transforms import adjustments
 from flowvision.transforms.arguments import Range, numbers_of, probability_of, range_of
-from flowvision.transforms.base import Images, Transform, between, branch, uniform_for
+from flowvision.transforms.base import Transform, between, branch, uniform_for
 from flowvision.transforms.planes import Pixels, Rows, is_picture, shape_of
 
 __all__ = ["ColorJitter", "Grayscale", "RandomGrayscale"]
@@ -54,11 +54,11 @@ class ColorJitter(Transform):
     def apply(self, pixels: Pixels, drawn: tuple[Rows, dict[int, Rows]]) -> Pixels:
         orders, amounts = drawn
 
-        def adjust(choice: int, group: Images, rows: Any) -> Images:
-            return Images(_JITTERS[choice](group.pixels, amounts[choice][rows]))
+        def adjust(choice: int, group: Pixels, rows: Any) -> Pixels:
+            return _JITTERS[choice](group, amounts[choice][rows])
 
         for choices in orders.T:
-            pixels = branch("ColorJitter", Images(pixels), choices, adjust).pixels
+            pixels = branch("ColorJitter", pixels, choices, adjust)
         return pixels
 
 
@@ -88,14 +88,14 @@ class RandomGrayscale(Transform):
         return uniform[:, 0] < self.p
 
     def apply(self, pixels: Pixels, drawn: Rows) -> Pixels:
-        def drain(chosen: int, group: Images, rows: Any) -> Images:
+        def drain(chosen: int, group: Pixels, rows: Any) -> Pixels:
             if not chosen:
                 return group
             if is_picture(pixels) and pixels.mode != "RGB":  # This keeps transparency, and refuses palettes.
-                return Images(adjustments.adjust_saturation(pixels, np.zeros(1)))
-            return Images(adjustments.grayscale(group.pixels, shape_of(pixels)[1]))
+                return adjustments.adjust_saturation(pixels, np.zeros(1))
+            return adjustments.grayscale(group, shape_of(pixels)[1])
 
-        return branch("RandomGrayscale", Images(pixels), drawn, drain).pixels
+        return branch("RandomGrayscale", pixels, drawn, drain)
 
 
 def _amounts_of(argument: str, given: float | Range | None) -> tuple[float, float] | None:

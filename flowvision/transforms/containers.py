@@ -1,17 +1,17 @@
 """Transforms made of other transforms, ours or anyone's."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowvision.transforms import foreign
 from flowvision.transforms.arguments import numbers_of, probability_of
-from flowvision.transforms.base import Images, Transform, below, branch, is_ours, uniform_for
+from flowvision.transforms.base import Staged, Transform, below, branch, is_ours, uniform_for
 from flowvision.transforms.forms import FloatPixels
 from flowvision.transforms.pixels import Normalize, ToNormalized, ToTensor
-from flowvision.transforms.planes import Rows
+from flowvision.transforms.planes import Pixels, Rows, size_of
 
 __all__ = ["Compose", "Lambda", "RandomApply", "RandomChoice"]
 
@@ -34,7 +34,7 @@ class Lambda:
         return f"Lambda({self.lambd!r})"
 
 
-class _Container(Transform):
+class _Container(Staged):
     transforms: list[Any]
 
     def __init__(self, transforms: Iterable[Step]) -> None:
@@ -74,8 +74,8 @@ class Compose(_Container):
         first: Transform = self.transforms[0]
         return first.float_pixels
 
-    def run(self, images: Images, uniform: Rows) -> Images:
-        return run_in_turn(merged(self.transforms), images, uniform)
+    def run(self, pixels: Pixels, uniform: Rows, is_mask: bool) -> Pixels:
+        return _run_in_turn(merged(self.transforms), pixels, uniform, is_mask)
 
     def forward(self, images: Any, mask: Any = None) -> Any:
         return super().forward(images, mask) if self.is_pure else _call_in_turn(self.transforms, images, mask)
@@ -101,11 +101,11 @@ class _Choice(_Container):
     def takes_batches(self) -> bool:
         return super().takes_batches and self.keeps_shape
 
-    def run(self, images: Images, uniform: Rows) -> Images:
-        def run_branch(choice: int, group: Images, rows: Any) -> Images:
-            return run_in_turn(self.branches()[choice], group, uniform[rows, 1:])
+    def run(self, pixels: Pixels, uniform: Rows, is_mask: bool) -> Pixels:
+        def run_branch(choice: int, group: Pixels, rows: Any) -> Pixels:
+            return _run_in_turn(self.branches()[choice], group, uniform[rows, 1:], is_mask)
 
-        return branch(type(self).__name__, images, self.choose(uniform[:, 0]), run_branch)
+        return branch(type(self).__name__, pixels, self.choose(uniform[:, 0]), run_branch)
 
     def forward(self, images: Any, mask: Any = None) -> Any:
         if self.is_pure:
@@ -169,12 +169,17 @@ def merged(steps: Iterable[Transform]) -> list[Transform]:
     return result
 
 
-def run_in_turn(steps: Iterable[Transform], images: Images, uniform: Rows) -> Images:
+def with_columns(steps: Iterable[Transform], uniform: Rows) -> Iterator[tuple[Transform, Rows]]:
+    """Pair each step with its share of the numbers."""
     start = 0
     for step in steps:
-        stop = start + step.columns
-        images, start = step.run(images, uniform[:, start:stop]), stop
-    return images
+        yield step, uniform[:, start : (start := start + step.columns)]
+
+
+def _run_in_turn(steps: Iterable[Transform], pixels: Pixels, uniform: Rows, is_mask: bool) -> Pixels:
+    for step, share in with_columns(steps, uniform):
+        pixels = (step.apply_to_mask if is_mask else step.apply)(pixels, step.draw(share, size_of(pixels)))
+    return pixels
 
 
 def _call_in_turn(steps: list[Any], images: Any, mask: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Transforms of the pixels' type and scale. The results are torchvision's, bit for bit."""
+"""Transforms of the pixels' type and scale. By itself, each gives torchvision's result bit for bit."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from flowvision.transforms.planes import Array, Picture, Pixels, namespace, on_h
 __all__ = ["Normalize", "ToPILImage", "ToTensor"]
 
 _CACHED_VALUES = 1 << 17  # So many floats stay in a core's cache from one operation to the next.
-_WHITES = {size: np.float32(256**size - 1) for size in (1, 2, 4, 8)}
+_WHITES = {np.dtype(f"{order}u{size}"): 256**size - 1 for order in "<>" for size in (1, 2, 4, 8)}
 _MODES = {1: ("L", "F"), 2: ("LA",), 3: ("RGB", "YCbCr", "HSV"), 4: ("RGBA", "CMYK", "RGBX")}
 
 
@@ -32,21 +32,17 @@ class ToTensor(Transform):
 
     def write(self, planes: Array, out: Array) -> None:
         """Put the result into `out`, which is contiguous."""
-        self._write(planes, out, ())
-
-    @staticmethod
-    def _write(planes: Array, out: Array, statistics: tuple[Array, ...]) -> None:
         if len(out) > 1 and out.size > _CACHED_VALUES and isinstance(out, np.ndarray):
             step = max(1, _CACHED_VALUES * len(out) // out.size)
             for start in range(0, len(out), step):
-                ToTensor._write(planes[start : start + step], out[start : start + step], statistics)
+                self.write(planes[start : start + step], out[start : start + step])
             return
         out[...] = planes
-        if planes.dtype.kind == "u":
-            out /= _WHITES[planes.itemsize]
-        if statistics:
-            out -= statistics[0]
-            out /= statistics[1]
+        self._scale(out, _WHITES.get(planes.dtype, 1))
+
+    def _scale(self, values: Array, white: int) -> None:
+        if white != 1:
+            values /= white
 
 
 class Normalize(Transform):
@@ -76,16 +72,19 @@ class Normalize(Transform):
 
 
 class ToNormalized(ToTensor):
-    """What Compose makes of ToTensor and then Normalize: the same arithmetic, in one trip through memory."""
+    """What Compose makes of ToTensor and then Normalize: one trip through memory, and no division."""
 
     def __init__(self, normalize: Normalize) -> None:
         self._normalize = normalize
-        self._statistics: dict[int, tuple[Array, Array]] = {}  # By channels. This object lives for one batch.
+        self._terms: dict[tuple[int, int], tuple[Array, Array]] = {}  # This object lives for one batch.
 
-    def write(self, planes: Array, out: Array) -> None:
-        if (channels := out.shape[1]) not in self._statistics:
-            self._statistics[channels] = self._normalize.statistics_for(out)
-        self._write(planes, out, self._statistics[channels])
+    def _scale(self, values: Array, white: int) -> None:
+        if (key := (values.shape[1], white)) not in self._terms:
+            mean, std = self._normalize.statistics_for(values)
+            self._terms[key] = mean * white, 1 / (std * white)
+        centre, factor = self._terms[key]
+        values -= centre
+        values *= factor
 
 
 class ToPILImage(Transform):

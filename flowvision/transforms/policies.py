@@ -14,8 +14,8 @@ from flowvision.transforms.arguments import (
     integers_of,
     mask_fill,
 )
-from flowvision.transforms.base import Images, Transform, below, branch
-from flowvision.transforms.planes import Rows, size_of
+from flowvision.transforms.base import Staged, below, branch
+from flowvision.transforms.planes import Pixels, Rows, size_of
 
 __all__ = ["RandAugment", "TrivialAugmentWide"]
 
@@ -41,7 +41,7 @@ class _Limits(NamedTuple):
     bits_lost: int
 
 
-class _Policy(Transform):
+class _Policy(Staged):
     def __init__(self, num_magnitude_bins: int, interpolation: Interpolation, fill: Fill) -> None:
         name = type(self).__name__
         (self.num_magnitude_bins,) = integers_of(name, "num_magnitude_bins", num_magnitude_bins, (1,))
@@ -49,33 +49,20 @@ class _Policy(Transform):
             raise ValueError(f"{name}: num_magnitude_bins must be at least 2, got {num_magnitude_bins}")
         self.interpolation, self.fill = warps.warp_mode_of(name, interpolation), checked_fill(name, fill)
 
-    def _augment(self, images: Images, uniform: Rows, bins: Rows, limits: _Limits) -> Images:
+    def _augment(self, pixels: Pixels, uniform: Rows, bins: Rows, limits: _Limits, is_mask: bool) -> Pixels:
         """Apply one operation to each image. The two columns of `uniform` pick it and its direction."""
         strengths = bins / (self.num_magnitude_bins - 1)
         signed = np.where(uniform[:, 1] < 0.5, -strengths, strengths)
 
-        def operate(choice: int, group: Images, rows: Any) -> Images:
-            return self._operate(OPERATIONS[choice], group, signed[rows], limits)
+        def operate(choice: int, group: Pixels, rows: Any) -> Pixels:
+            if (operation := OPERATIONS[choice]) not in _MOTIONS:
+                return group if is_mask else _recoloured(operation, group, signed[rows], limits)
+            warp = _motion(operation, signed[rows], limits, size_of(group))
+            if is_mask:
+                return warps.warp(group, *warp, InterpolationMode.NEAREST, mask_fill(self.fill))
+            return warps.warp(group, *warp, self.interpolation, image_fill(self.fill))
 
-        return branch(type(self).__name__, images, below(uniform[:, 0], len(OPERATIONS)), operate)
-
-    def _operate(self, operation: str, images: Images, strengths: Rows, limits: _Limits) -> Images:
-        pixels, mask = images
-        if operation in _MOTIONS:
-            warp = _motion(operation, strengths, limits, size_of(pixels))
-            pixels = warps.warp(pixels, *warp, self.interpolation, image_fill(self.fill))
-            if mask is not None:
-                mask = warps.warp(mask, *warp, InterpolationMode.NEAREST, mask_fill(self.fill))
-        elif operation in _ENHANCEMENTS:
-            pixels = _ENHANCEMENTS[operation](pixels, 1 + strengths * limits.enhancement)
-        elif operation in _HISTOGRAMS:
-            pixels = _HISTOGRAMS[operation](pixels, strengths)
-        elif operation == "Posterize":
-            pixels = adjustments.posterize(pixels, 8 - np.rint(abs(strengths) * limits.bits_lost))
-        elif operation == "Solarize":
-            thresholds = ((1 - abs(strengths)) * adjustments.white_of(pixels)).astype(np.float32)
-            pixels = adjustments.solarize(pixels, thresholds)
-        return Images(pixels, mask)
+        return branch(type(self).__name__, pixels, below(uniform[:, 0], len(OPERATIONS)), operate)
 
 
 class RandAugment(_Policy):
@@ -101,12 +88,12 @@ class RandAugment(_Policy):
     def columns(self) -> int:
         return 2 * self.num_ops
 
-    def run(self, images: Images, uniform: Rows) -> Images:
-        height, width = size_of(images.pixels)
+    def run(self, pixels: Pixels, uniform: Rows, is_mask: bool) -> Pixels:
+        (height, width), bins = size_of(pixels), np.full(len(uniform), self.magnitude)
         limits = _Limits(0.3, 150 / 331 * width, 150 / 331 * height, 30, 0.9, 4)
         for start in range(0, self.columns, 2):
-            images = self._augment(images, uniform[:, start : start + 2], np.full(len(uniform), self.magnitude), limits)
-        return images
+            pixels = self._augment(pixels, uniform[:, start : start + 2], bins, limits, is_mask)
+        return pixels
 
 
 class TrivialAugmentWide(_Policy):
@@ -119,9 +106,21 @@ class TrivialAugmentWide(_Policy):
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
-    def run(self, images: Images, uniform: Rows) -> Images:
+    def run(self, pixels: Pixels, uniform: Rows, is_mask: bool) -> Pixels:
         bins = below(uniform[:, 2], self.num_magnitude_bins)
-        return self._augment(images, uniform, bins, _Limits(0.99, 32, 32, 135, 0.99, 6))
+        return self._augment(pixels, uniform, bins, _Limits(0.99, 32, 32, 135, 0.99, 6), is_mask)
+
+
+def _recoloured(operation: str, pixels: Pixels, strengths: Rows, limits: _Limits) -> Pixels:
+    if operation in _ENHANCEMENTS:
+        return _ENHANCEMENTS[operation](pixels, 1 + strengths * limits.enhancement)
+    if operation in _HISTOGRAMS:
+        return _HISTOGRAMS[operation](pixels, strengths)
+    if operation == "Posterize":
+        return adjustments.posterize(pixels, 8 - np.rint(abs(strengths) * limits.bits_lost))
+    if operation == "Solarize":
+        return adjustments.solarize(pixels, ((1 - abs(strengths)) * adjustments.white_of(pixels)).astype(np.float32))
+    return pixels
 
 
 def _motion(operation: str, strengths: Rows, limits: _Limits, size: tuple[int, int]) -> warps.Warp:

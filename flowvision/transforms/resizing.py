@@ -113,8 +113,8 @@ class RandomResizedCrop(Transform):
     def draw(self, uniform: Rows, size: tuple[int, int]) -> list[Box]:
         return [boxes.draw_box(row, size, self.scale, self.ratio) or self._middle(*size) for row in uniform.tolist()]
 
-    def rows_read(self, uniform: Rows, size: tuple[int, int]) -> range:
-        ((top, _, height, _),) = self.draw(uniform, size)
+    def rows_read(self, drawn: list[Box], size: tuple[int, int]) -> range:
+        ((top, _, height, _),) = drawn
         return range(top, top + height)
 
     def apply(self, pixels: Pixels, drawn: list[Box]) -> Pixels:
@@ -141,7 +141,7 @@ def resize(
         if mode in RESIZERS and picture.mode in ("L", "RGB"):
             return RESIZERS[mode].picture(picture, size)
         return picture.resize(size[::-1], PILLOW_FILTERS[mode])
-    is_bytes = pixels.dtype == np.uint8
+    is_bytes = pixels.dtype.type is np.uint8
     antialias = bool(antialias) or is_bytes
     if isinstance(pixels, np.ndarray) and (is_bytes or pixels.dtype == np.float32) and antialias and mode in RESIZERS:
         return RESIZERS[mode].planes(pixels, areas, size)

@@ -23,6 +23,9 @@ def test_values_and_layout():
         np.testing.assert_array_equal(ToTensor()(image), expected, strict=True)
     assert ToTensor()(Image.new("1", (3, 2), 1)).tolist() == [[[1] * 3] * 2]
     assert Normalize((1, 2), (2, 4))(np.full((2, 1, 1), 3, np.float32)).tolist() == [[[1]], [[0.25]]]
+    for dtype in np.uint8, np.uint16:
+        black_and_white = Image.fromarray(np.array([[0, np.iinfo(dtype).max]], dtype))
+        assert Compose([ToTensor(), Normalize(0.5, 0.5)])(black_and_white).tolist() == [[[-1, 1]]]
 
 
 @given(arrays(np.uint8, st.tuples(st.integers(1, 3), st.integers(1, 6), st.integers(1, 6), st.just(3))))

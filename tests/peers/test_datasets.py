@@ -18,7 +18,8 @@ from tests.pytorch_style import make_network, train_and_test
 
 def normalised(vision, channels=1):
     steps = vision.transforms
-    return steps.Compose([steps.ToTensor(), steps.Normalize([0.29, 0.4, 0.5][:channels], [0.35, 0.2, 0.3][:channels])])
+    normalize = steps.Normalize([0.29, 0.4, 0.5][:channels], [0.35, 0.2, 0.3][:channels])
+    return steps.Compose([steps.ToTensor(), steps.RandomHorizontalFlip(1), normalize])  # As neighbours they merge.
 
 
 @pytest.fixture

@@ -22,7 +22,6 @@ from flowdata import default_collate
 from flowvision import transforms as T
 from flowvision import utils
 from flowvision.transforms import functional as F
-from flowvision.transforms.base import Images
 from flowvision.transforms.policies import OPERATIONS
 from tests.flowvision.transform_table import TABLE, floats, noise, on_batch, picture
 
@@ -163,7 +162,7 @@ def test_each_operation_of_a_policy_at_each_strength(name, operation):
         magnitude = round(magnitude, 5)  # Their shift of 16 is a hair under, and is cut to 15.
         wanted = np.asarray(_apply_op(image, operation, magnitude, Mode.NEAREST, None), int)
         # Their strengths are float32, which can tip a tie the other way.
-        assert (abs(np.asarray(ours.run(Images(image), uniform).pixels) - wanted) <= 1).mean() > 0.97, level
+        assert (abs(np.asarray(ours.apply(image, uniform)) - wanted) <= 1).mean() > 0.97, level
 
 
 def assert_same_distribution(ours, theirs):
@@ -183,7 +182,8 @@ def test_results_have_torchvisions_distribution(row):
     theirs = np.stack([np.atleast_3d(transform(picture(pixels))) for transform in [row.make(V)] * 600])
     ours = on_batch(row.make(T), np.stack([pixels] * 3000))
     if not row.make(T).columns:
-        return close(ours[0], theirs[0], 2 if ours.dtype == np.uint8 else 0)
+        rounding = 5e-7 / 0.3 if row is TABLE["Normalize"] else 0  # Merged with ToTensor.
+        return close(ours[0], theirs[0], 2 if ours.dtype == np.uint8 else rounding)
 
     def summaries(batch):
         values = batch.reshape(len(batch), -1).astype(float)
@@ -337,3 +337,11 @@ def test_samples_that_a_random_step_made_tensors_are_collated_with_the_others(te
     samples = [np.ones((1, 2, 2), np.float32), torch.zeros(1, 2, 2)][:: -1 if tensor_first else 1]
     images, labels = default_collate([(sample, 1) for sample in samples])
     assert (type(images), type(labels), images[int(tensor_first)].sum()) == (torch.Tensor, torch.Tensor, 4)
+
+
+@given(*[st.lists(st.floats(least, 1), min_size=3, max_size=3) for least in (0, 0.01)], st.booleans())
+def test_merged_normalisation_differs_only_by_rounding(mean, std, as_floats):
+    every_level = np.arange(256, dtype=np.uint8).repeat(3).reshape(16, 16, 3)
+    image = every_level / np.float32(255) if as_floats else every_level
+    ours, theirs = (each.Compose([each.ToTensor(), each.Normalize(mean, std)])(image) for each in (T, V))
+    assert (abs(ours - theirs.numpy()).max((1, 2)) < 5e-7 / np.array(std)).all()
