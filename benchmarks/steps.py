@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import jobs
+from benchmarks.families import FAMILIES
 from benchmarks.measure import Contender, Job, race, report, run_cases
 from benchmarks.networks import CIFAR, LENET, MLP, RESNET9, Workload, generated, model
 
@@ -115,6 +116,8 @@ def cases() -> dict[str, Callable[[str], None]]:
             found[f"generated {kind} network {seed}, inference, batch 1"] = partial(
                 compare, single, target, train=False, peers=3
             )
+    for family, workload in FAMILIES.items():
+        found[f"family {family}, step, images {workload.shape}"] = partial(compare, workload, 1.2, peers=3)
     found["bfloat16 MLP, batch 256"] = partial(compare_in_bfloat16, MLP)
     found["bfloat16 ResNet-50, batch 8"] = partial(compare_in_bfloat16, imagenet("resnet50", 8))
     found["eager LeNet, batch 256"] = partial(compare_eager, LENET)
