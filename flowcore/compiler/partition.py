@@ -1,9 +1,9 @@
 """Groups a program's ops into clusters, each of which becomes one kernel.
 
 Walking back from the results, an op joins the cluster that reads it unless it would then be computed
-twice. (It may be if that is cheaper than storing it: padding, a cast to a wider type, or a few ops on what its
-readers have anyway.) Walking forward, a cluster with no long fold joins the last cluster that it reads from, if
-it reads that one element for element.
+twice. (It may be if that is cheaper than storing it: padding, a cast to a wider type, a shift or a scaling, or a few
+ops on what its readers have anyway.) Walking forward, a cluster with no long fold joins the last cluster that it reads
+from, if it reads that one element for element.
 Clusters only ever move to a place after all their inputs, so there is no cycle.
 """
 
@@ -24,12 +24,16 @@ SHORT_FOLD = 16
 """A fold of at most this many terms is written out in full, and then fuses like a pointwise op."""
 MAX_TERMS = 256
 """Bounds a kernel's length, so that compile time is linear in a program's."""
+MAX_EPILOGUE = 32
+"""More terms after a product would leave it a small tile, which costs more than storing its result."""
 MAX_DIVISIONS = 24
 """Bounds an index map's length, which could otherwise double with each view in a chain."""
 MAX_WRITES = 4
 SMALL = 4096
 WORTH_REPEATING, MAX_REPEATED = 1 << 18, 4
 """With so many elements, a value costs more to store and load than a chain of so many ops costs to repeat."""
+CHEAP, MAX_READERS = (pointwise.add, pointwise.sub, pointwise.mul, pointwise.neg), 6
+"""Such an op with one large operand is repeated by that many readers. They read the operand in its place."""
 
 
 @dataclass(eq=False)
@@ -152,7 +156,7 @@ class _Partition:
         )
 
     def _saves_a_store(self, node: Node, reads: list[tuple[Cluster, Position]]) -> bool:
-        """Whether each reader can compute a large value from what it reads anyway, as with the sigmoid in SiLU."""
+        """Whether each reader can compute the value with no more to read, as with a centred input or SiLU's sigmoid."""
 
         def follows(value: Node, read: tuple[Cluster, Position], steps: int) -> bool:
             return value.family is Family.POINTWISE and all(
@@ -162,8 +166,11 @@ class _Partition:
                 for source in value.inputs
             )
 
-        is_plain = len(reads) <= 3 and all(self.iterations[reader] == node.size for reader, _ in reads)
-        return node.size >= WORTH_REPEATING and is_plain and all(follows(node, read, MAX_REPEATED) for read in reads)
+        if len(reads) > MAX_READERS or any(self.iterations[reader] != node.size for reader, _ in reads):
+            return False
+        if node.op in CHEAP and sum(_elements(source) >= node.size for source in node.inputs) == 1:
+            return True
+        return node.size >= WORTH_REPEATING and len(reads) <= 3 and all(follows(node, x, MAX_REPEATED) for x in reads)
 
     def _reads_old_state(self, node: Node, cluster: Cluster, at: Position) -> bool:
         """A cluster that writes state in place may read only the very elements that it is about to replace."""
@@ -190,6 +197,7 @@ class _Partition:
                 and (host := merged[last]).shape == cluster.shape
                 and host.outputs[0].family is not Family.SCATTER
                 and self.length[host] + self.length[cluster] <= MAX_TERMS
+                and (host.outputs[0].family is not Family.CONTRACTION or self.length[cluster] <= MAX_EPILOGUE)
                 and all(positions[cluster, source] == {everywhere(node.shape)} for source in shared)
             ):
                 host.outputs.append(node)

@@ -29,6 +29,13 @@ def _inner_access(at: Position, a: Shape, b: Shape) -> Access:
     return Access((left, right), (k,))
 
 
+def _right_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """A matrix that the whole batch shares has one long product for its gradient, and not one for each sample."""
+    if b.ndim == 2:
+        g, a = g.flatten(0, -2), a.flatten(0, -2)
+    return g.mT.apply(inner, a.mT)
+
+
 # a @ b.mT, the form of a linear layer: the gradient of its weight then needs no transposing.
 inner: Op = _contraction(
     "inner",
@@ -36,7 +43,7 @@ inner: Op = _contraction(
     lambda a, b: a @ b.mT,
     _inner_access,
     lambda g, y, a, b: g.apply(inner, b.mT),
-    lambda g, y, a, b: g.mT.apply(inner, a.mT),
+    _right_gradient,
 )
 
 

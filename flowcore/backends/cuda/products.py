@@ -58,7 +58,7 @@ class Router:
         else:
             matrices = [self._as_matrices(kernel, product, source, copies) for source in node.inputs]
             operands, result_layout = [buffer for buffer, _ in matrices], Layout.dense(node.shape)
-            described = [*[layout for _, layout in matrices], Layout.dense(_batched(node.shape))]
+            described = [*[layout for _, layout in matrices], Layout.dense(_batched(node.shape, node))]
         assert node.op is not None
         tf32 = node.dtype == float32 and (settings if conv else switches.matmul).allow_tf32
         timed = settings.benchmark and not settings.deterministic
@@ -103,15 +103,16 @@ class Router:
         self, kernel: Kernel, product: Product, source: Node, copies: list[Kernel]
     ) -> tuple[Buffer, Layout]:
         """The buffer that holds an operand, and its (batch, rows, terms) layout there."""
-        shape = (*product.node.shape[:-2], *source.shape[-2:])
-        axes = make_axes("i", _batched(shape))
-        at = (*unravel(Index.of(axes[0]), shape[:-2]), Index.of(axes[1]), Index.of(axes[2]))
+        node = product.node
+        shape = source.shape if _shares_matrix(node) else (*node.shape[:-2], *source.shape[-2:])
+        batch, row, term = axes = make_axes("i", batched := _batched(shape, node))
+        at = (*unravel(Index.of(batch) * row.size + Index.of(row), shape[:-1]), Index.of(term))
         value = product.read(source, broadcast_position(at, source.shape))
         if (offset := self._offset(value)) is not None and not offset.constant and not offset.divisions:
-            layout = Layout(_batched(shape), tuple(offset.terms.get(axis, 0) for axis in axes))
+            layout = Layout(batched, tuple(offset.terms.get(axis, 0) for axis in axes))
             if cublas.matrix(layout) and len(layout.extent) < MAX_ELEMENTS:
                 return value.detail.buffer, layout
-        return self._in_layout(kernel, product, source, Layout.dense(shape), copies), Layout.dense(_batched(shape))
+        return self._in_layout(kernel, product, source, Layout.dense(shape), copies), Layout.dense(batched)
 
     def _epilogue(self, kernel: Kernel, node: Node, layout: Layout) -> tuple[Buffer, list[Kernel]]:
         """The buffer for the product, and the kernel that does the rest, if there is any."""
@@ -128,5 +129,10 @@ class Router:
         return result, [Kernel(f"{kernel.name}_epilogue", kernel.axes, stores)] * bool(stores)
 
 
-def _batched(shape: Shape) -> Shape:
-    return (math.prod(shape[:-2]), *shape[-2:])
+def _shares_matrix(node: Node) -> bool:
+    return len(node.inputs[1].shape) == 2
+
+
+def _batched(shape: Shape, node: Node) -> Shape:
+    """Samples that are all multiplied by one matrix are the rows of one product."""
+    return (1, math.prod(shape[:-1]), shape[-1]) if _shares_matrix(node) else (math.prod(shape[:-2]), *shape[-2:])

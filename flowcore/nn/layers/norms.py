@@ -1,7 +1,7 @@
 """Normalisation. A variance is taken about the mean, in a second pass, so a large mean costs no precision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flowcore import dtypes
@@ -121,7 +121,7 @@ def layer_norm(
     if not shape or input.shape[-len(shape) :] != shape:
         raise RuntimeError(f"layer_norm: expected an input whose shape ends in {shape}, got {input.shape}")
     _check_shapes("layer_norm", input, shape, [weight, bias])
-    output = _standardized(widened("layer_norm", input), range(-len(shape), 0), eps)
+    output = _standardized("layer_norm", input, lambda x: x.mean(range(-len(shape), 0), keepdim=True), eps)
     return _affine(output, weight, bias).to(input.dtype)
 
 
@@ -131,8 +131,14 @@ def group_norm(
 ) -> Tensor:
     _check_shapes("group_norm", input, input.shape[1:2] if input.ndim > 1 else None, [weight, bias])
     _check_groups(num_groups, input.shape[1])
-    groups = widened("group_norm", input).unflatten(1, (num_groups, input.shape[1] // num_groups))
-    output = _standardized(groups, range(2, groups.ndim), eps).flatten(1, 2)
+    members = input.shape[1] // num_groups
+
+    def average(x: Tensor) -> Tensor:
+        """By way of each channel's, so that the activations keep their shape and layout."""
+        channels = x.mean(range(2, x.ndim), keepdim=True) if x.ndim > 2 else x
+        return channels.unflatten(1, (num_groups, members)).mean(2).repeat_interleave(members, 1)
+
+    output = _standardized("group_norm", input, average, eps)
     return _affine(output, *[None if x is None else _spread(x, input) for x in (weight, bias)]).to(input.dtype)
 
 
@@ -143,9 +149,16 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) 
     return (wide / wide.norm(p, dim, keepdim=True).clamp(min=float(eps))).to(input.dtype)
 
 
-def _standardized(input: Tensor, dims: Dims, eps: float) -> Tensor:
-    centered = input - input.mean(dims, keepdim=True)
-    return centered * ((centered**2).mean(dims, keepdim=True) + float(eps)).rsqrt()
+def _standardized(name: str, input: Tensor, average: Callable[[Tensor], Tensor], eps: float) -> Tensor:
+    """The gradient is stated, since autograd's would store one more value of the input's size."""
+    wide = widened(name, input)
+    centered = wide.detach() - average(wide.detach())
+    inverse = (average(centered * centered) + float(eps)).rsqrt()
+
+    def pull_back(wanted: Sequence[bool], g: Tensor, *_: Tensor) -> list[Tensor]:
+        return [(g - average(g) - centered * (average(g * centered) * inverse * inverse)) * inverse]
+
+    return (centered * inverse)._record(name, pull_back, [wide])
 
 
 def _affine(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -25,7 +25,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"got an input of shape {input.shape}. Flatten the input, or change in_features"
         )
     input, weight = same_floats("linear", input, weight)
-    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]).apply(products.inner, weight)
+    rows = (input if input.ndim > 1 else input.unsqueeze(0)).apply(products.inner, weight)
     return (rows if bias is None else rows + bias.to(rows.dtype)).reshape(*input.shape[:-1], weight.shape[0])
 
 
