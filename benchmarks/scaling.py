@@ -58,13 +58,22 @@ def deep_convolutions(scale: int) -> Job:
     return jobs.graph(Workload(partial(_convolutions, 8 * scale), (64, 64, 16, 16)))
 
 
+def ten_small(contender: Callable[[int], Job]) -> Job:
+    """The large job's work and data as separate jobs. One small job, run again and again, would stay in the caches."""
+    each = [contender(1) for _ in range(10)]
+    return lambda: [job() for job in each]
+
+
 def growth(name: str, small: Result, large: Result) -> None:
     print(f"{name}, ten times over: {large.seconds / small.seconds:.1f}x the time,", end=" ")
     print(f"{large.peak_bytes / small.peak_bytes:.1f}x the peak memory", flush=True)
 
 
 def running(contender: Callable[[int], Job], name: str) -> None:
-    growth(name, *race({str(scale): partial(contender, scale) for scale in (1, 10)}).values())
+    contenders = {"small": partial(contender, 1), "large": partial(contender, 10)}
+    small, large, separate = race(contenders | {"separate": partial(ten_small, contender)}).values()
+    growth(name, small, large)
+    print(f"    {large.seconds / separate.seconds:.2f}x the time of ten small ones in turn", flush=True)
 
 
 def compiling(name: str) -> None:
