@@ -34,12 +34,13 @@ def machine_limit() -> float:
 
 
 def flops(workload: Workload, train: bool) -> int:
-    """Of the convolutions and matrix products, done directly. The images need no gradient."""
+    """Of the convolutions and linear layers, done directly. The images need no gradient."""
     import torch
 
     def count(layer: Any, inputs: Any, output: Any) -> None:
-        if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
-            counts.append(2 * output.numel() * layer.weight[0].numel() * (2 + inputs[0].requires_grad if train else 1))
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.ConvTranspose2d | torch.nn.Linear):
+            sums = (inputs[0] if isinstance(layer, torch.nn.ConvTranspose2d) else output).numel()
+            counts.append(2 * sums * layer.weight[0].numel() * (2 + inputs[0].requires_grad if train else 1))
 
     counts: list[int] = []
     with torch.device("meta"), torch.nn.modules.module.register_module_forward_hook(count):

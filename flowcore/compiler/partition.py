@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from flowcore.dtypes import Shape
@@ -32,8 +32,8 @@ MAX_WRITES = 4
 SMALL = 4096
 WORTH_REPEATING, MAX_REPEATED = 1 << 18, 4
 """With so many elements, a value costs more to store and load than a chain of so many ops costs to repeat."""
-CHEAP, MAX_READERS = (pointwise.add, pointwise.sub, pointwise.mul, pointwise.neg), 6
-"""Such an op with one large operand is repeated by that many readers. They read the operand in its place."""
+MAX_READERS = 6
+RESCALING = pointwise.add, pointwise.sub, pointwise.mul, pointwise.neg
 
 
 @dataclass(eq=False)
@@ -87,7 +87,8 @@ def partition(program: Program) -> list[Cluster]:
 class _Partition:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.results = set(program.results)
+        self.results, self.nodes = set(program.results), program.nodes()
+        self.users = Counter(source for node in self.nodes for source in node.inputs)
         self.reads: dict[Node, dict[tuple[Cluster, Position], None]] = defaultdict(dict)
         self.length: dict[Cluster, int] = defaultdict(int)
         self.iterations: dict[Cluster, int] = {}
@@ -95,7 +96,7 @@ class _Partition:
 
     def clusters(self) -> list[Cluster]:
         self._open_writes()
-        owners = [self._place(node) for node in reversed(self.program.nodes()) if node.size]
+        owners = [self._place(node) for node in reversed(self.nodes) if node.size]
         clusters = [*self._merge(_settings_first([cluster for cluster in reversed(owners) if cluster])), *self.targets]
         needed = self.results.union(*[cluster.inputs for cluster in clusters])
         for cluster in clusters:
@@ -156,7 +157,7 @@ class _Partition:
         )
 
     def _saves_a_store(self, node: Node, reads: list[tuple[Cluster, Position]]) -> bool:
-        """Whether each reader can compute the value with no more to read, as with a centred input or SiLU's sigmoid."""
+        """Whether each reader can compute the value and read no more, as with a centred input or SiLU's sigmoid."""
 
         def follows(value: Node, read: tuple[Cluster, Position], steps: int) -> bool:
             return value.family is Family.POINTWISE and all(
@@ -168,9 +169,18 @@ class _Partition:
 
         if len(reads) > MAX_READERS or any(self.iterations[reader] != node.size for reader, _ in reads):
             return False
-        if node.op in CHEAP and sum(_elements(source) >= node.size for source in node.inputs) == 1:
-            return True
-        return node.size >= WORTH_REPEATING and len(reads) <= 3 and all(follows(node, x, MAX_REPEATED) for x in reads)
+        is_worth_it = node.size >= WORTH_REPEATING and len(reads) <= 3
+        return self._only_rescales(node) or (is_worth_it and all(follows(node, read, MAX_REPEATED) for read in reads))
+
+    def _only_rescales(self, node: Node) -> bool:
+        """Whether `node` is a few shifts and scalings of one large value, which something else uses too."""
+        for _ in range(MAX_REPEATED):
+            large = [source for source in node.inputs if _elements(source) >= node.size]
+            if node.op not in RESCALING or len(large) != 1:
+                break
+            if self.users[node := large[0]] > 1:
+                return True
+        return False
 
     def _reads_old_state(self, node: Node, cluster: Cluster, at: Position) -> bool:
         """A cluster that writes state in place may read only the very elements that it is about to replace."""

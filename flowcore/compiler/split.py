@@ -63,14 +63,30 @@ def split_strides(kernel: Kernel) -> list[Kernel] | None:
 
 def split_groups(kernel: Kernel) -> Kernel:
     """Make the groups of a convolution an axis. Within a group, its filters then all read the same pixels."""
+    if found := _undivided(kernel, kernel.axes):
+        return replace(found[0], axes=found[1])
+    return kernel
+
+
+def split_terms(kernel: Kernel) -> Kernel:
+    """Give a product that sums over flattened dimensions an axis for each, so that no step has to divide."""
+    while kernel.fold and (found := _undivided(kernel, kernel.fold.axes)):
+        assert found[0].fold is not None
+        kernel = replace(found[0], fold=replace(found[0].fold, axes=found[1]))
+    return kernel
+
+
+def _undivided(kernel: Kernel, axes: Sequence[Axis]) -> tuple[Kernel, tuple[Axis, ...]] | None:
+    """If a product's operand divides one of `axes` evenly, return the kernel and the axes with two in its place."""
     for element in loads(kernel.step) if kernel.is_contraction else ():
         for division in [division for index in element.at for division in index.divisions]:
-            for place, axis in enumerate(kernel.axes):
+            for place, axis in enumerate(axes):
                 if division.of == Index.of(axis) and axis.size % division.by == 0:
-                    group, member = Axis(f"{axis}g", axis.size // division.by), Axis(axis.name, division.by)
+                    group = Axis(f"{axis}g{division.by}", axis.size // division.by)
+                    member = Axis(axis.name, division.by)
                     kernel = kernel.substitute({axis: Index.of(group) * division.by + Index.of(member)})
-                    return replace(kernel, axes=(*kernel.axes[:place], group, member, *kernel.axes[place + 1 :]))
-    return kernel
+                    return kernel, (*axes[:place], group, member, *axes[place + 1 :])
+    return None
 
 
 def each_group(kernel: Kernel, most: int) -> list[Kernel]:

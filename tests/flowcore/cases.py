@@ -130,6 +130,7 @@ CASES = {
     "matmul": Case(lambda m, F, a, b: a @ b, [(13, 29), (29, 17)]),
     "matmul_vectors": Case(lambda m, F, a, v: (a @ v, v @ a.T, v @ v), [(5, 19), (19,)]),
     "matmul_batched": Case(lambda m, F, a, b: a @ b, [(2, 1, 5, 9), (3, 9, 4)]),
+    "matmul_shared": Case(lambda m, F, a, b: (a @ b, a.transpose(0, 2) @ b, a[:0] @ b), [(2, 3, 5, 9), (9, 4)]),
     "matmul_with_itself": Case(lambda m, F, a: a @ a + a, [(18, 18)]),
     **LAYER_CASES,
 }

@@ -47,6 +47,7 @@ def binary_losses(m, F, x, y):
 
 
 LAYER_CASES = {
+    "linear_of_a_vector": Case(lambda m, F, x, w, b: F.linear(x, w, b), [(12,), (7, 12), (7,)]),
     "linear": Case(lambda m, F, x, w, b: F.linear(x, w, b), [(2, 17, 12), (7, 12), (7,)]),
     "conv": conv((9, 2, 9, 8), (5, 2, 3, 4)),
     "conv_padded": conv((17, 3, 7, 13), (4, 3, 3, 3), padding=1),
@@ -108,6 +109,9 @@ LAYER_CASES = {
     "batch_norm_of_rows": batch_norm((21, 3), True),
     "batch_norm_in_evaluation": batch_norm((2, 3, 5, 4), False),
     "layer_norm": Case(lambda m, F, x, w, b: F.layer_norm(x, (3, 7), w, b), [(5, 3, 7), (3, 7), (3, 7)]),
+    "bare_norms": Case(
+        lambda m, F, x: (F.relu(F.group_norm(x, 2), True), F.relu(F.layer_norm(x, (12,)), True)), [(5, 12)], False
+    ),
     "group_norm": Case(lambda m, F, x, w, b: (F.group_norm(x, 2, w, b), F.normalize(x)), [(3, 6, 5, 2), (6,), (6,)]),
     "activations": Case(lambda m, F, x: activations(m, F, x * 4), [(37,)]),
     "activations_at_kinks_and_far_out": Case(activations, [np.array([0.0, 6, 3, -3, 95, -110])], False),

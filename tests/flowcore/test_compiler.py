@@ -9,7 +9,7 @@ from flowcore.backends.cpu import backend
 from flowcore.backends.cpu.instructions import REGISTRY
 from flowcore.compiler.kernel import Buffer
 from flowcore.compiler.lower import lower
-from flowcore.compiler.partition import MAX_TERMS, Cluster, partition
+from flowcore.compiler.partition import MAX_EPILOGUE, MAX_TERMS, Cluster, partition
 from flowcore.compiler.simplify import simplify
 from flowcore.ir import Node, make_node
 from flowcore.nn import functional as F
@@ -34,6 +34,42 @@ def test_bias_and_activation_join_their_convolution():
     (cluster,) = clusters_of(lambda x, w, b: F.conv2d(x, w, b).relu(), (4, 3, 8, 8), (5, 3, 3, 3), (5,))
     assert {"conv2d", "add", "relu"} <= set(ops_of(cluster))
     assert len(cluster.outputs) == 1
+
+
+def test_what_follows_a_linear_layer_joins_it_at_any_rank():
+    (cluster,) = clusters_of(lambda x, w, b: x + F.gelu(F.linear(x, w, b)), (2, 3, 5, 20), (20, 20), (20,))
+    assert {"inner", "erf"} <= set(ops_of(cluster))
+
+
+def test_a_long_epilogue_stays_out_of_its_product():
+    def function(x, w):
+        y = x @ w
+        return sum(y * x[:, :1].tanh() ** power for power in range(MAX_EPILOGUE))
+
+    (product,) = [cluster for cluster in clusters_of(function, (9, 20), (20, 30)) if "inner" in ops_of(cluster)]
+    assert "add" not in ops_of(product)
+
+
+def test_a_matrix_that_a_batch_shares_has_one_product_for_its_gradient():
+    def gradient(x, w):
+        (x @ w.requires_grad_()).square().sum().backward()
+        return w.grad
+
+    assert [cluster.shape for cluster in clusters_of(gradient, (7, 5, 20), (20, 30))] == [
+        (7, 5, 30),
+        (30, 20),
+        (20, 30),
+    ]
+
+
+@pytest.mark.parametrize("norm", [lambda x: F.layer_norm(x, (20,)), lambda x: F.group_norm(x, 2)])
+def test_a_norm_stores_nothing_of_its_inputs_size_but_the_gradient(norm):
+    def gradient(x, g):
+        norm(x.requires_grad_()).backward(g)
+        return x.grad
+
+    shape = (3, 6, 20)
+    assert sum(node.shape == shape for cluster in clusters_of(gradient, shape, shape) for node in cluster.outputs) == 1
 
 
 @pytest.mark.parametrize(("rows", "sigmoids"), [(8, 1), (512, 2)])

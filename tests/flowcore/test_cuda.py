@@ -13,7 +13,7 @@ import pytest
 import flowcore as flow
 from flowcore import nn
 from flowcore.backends import store
-from flowcore.backends.cuda import alarm, backend, driver, install, launch, products, trials
+from flowcore.backends.cuda import alarm, backend, cublas, driver, install, launch, products, trials
 from flowvision.models import LeNet
 from tests.conftest import REAL_GPU
 from tests.flowcore.support import Function, Train, assert_close, eager_step, fashion_batches, optimizer_of, plans_of
@@ -253,6 +253,17 @@ def multiply(name, tolerance=2e-5):
     graph, inputs = Function(function), list(map(cuda, arrays))
     assert_close([graph(*inputs) for _ in range(3)], [function(*map(flow.tensor, arrays))] * 3, tolerance)
     return graph
+
+
+@emulated
+def test_samples_that_share_a_matrix_are_one_product_with_no_copy(libraries, monkeypatch):
+    problems, routines = [], cublas.Cublas.routines
+    monkeypatch.setattr(cublas.Cublas, "routines", lambda self, x: problems.append(x) or routines(self, x))
+    arrays = [normal(2, 3, 4, 12), normal(10, 12)]
+    graph = Function(nn.functional.linear)
+    assert_close([graph(*map(cuda, arrays))], [arrays[0] @ arrays[1].T], 2e-5)
+    (code,) = plans_of(graph)[0].codes
+    assert "Runs as cuBLAS" in code.source and problems[0].layouts[0].shape == (1, 24, 12)
 
 
 @emulated

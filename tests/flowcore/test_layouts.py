@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import flowcore as flow
 from flowcore import backends
 from flowcore.backends.cpu import launch
+from flowcore.backends.cpu.lanes import blocked
 from flowcore.runtime import array
 from tests.flowcore.case import Case
 from tests.flowcore.cases import values_and_gradients
@@ -60,6 +61,15 @@ def test_a_cut_inside_a_block_is_read_in_masked_runs(checked):
 @pytest.mark.parametrize("target", TARGETS)
 def test_small_strides_and_ragged_ends_touch_nothing_else(checked, target):
     checked(Case(lambda m, F, x: x[:, 1::2] * x[:, :-1:2] + x[:, :29].flip(1), [(3, 59)]), target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_channels_are_set_apart_when_samples_fill_the_lanes(checked, target):
+    def function(m, F, x, first, second, last):
+        return F.linear(F.conv2d(F.conv2d(x, first, padding=1).tanh(), second).flatten(1), last)
+
+    checked(Case(function, [(31, 2, 32, 32), (9, 2, 3, 3), (10, 9, 1, 1), (3, 10 * 32 * 32)]), target)
+    assert blocked((31, 9, 32, 32), 0, 16).strides[1] % 1024
 
 
 def test_each_of_a_few_groups_goes_through_winograd(checked):

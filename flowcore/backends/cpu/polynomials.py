@@ -17,15 +17,17 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 def _exp(x: Scalar) -> Scalar:
     """2**n * exp(r), with n the integer nearest to x / ln 2 and exp(r) by its Taylor series."""
-    clamped = select(x.like(-105) < x, select(x < 89, x, x.like(89)), x.like(-105))
-    rounder = 1.5 * 2**_FRACTION_BITS
-    n = clamped.call("fma", 1 / math.log(2), rounder) - rounder
+    capped = select(x.like(89) < x, 89, x)
+    clamped = select(capped < -105, -105, capped)
+    rounder = 1.5 * 2**_FRACTION_BITS + 2 * _BIAS
+    rounded = clamped.call("fma", 1 / math.log(2), rounder)
+    n = rounded - rounder
     r = n.call("fma", -_LN2_LOW, n.call("fma", -_LN2_HIGH, clamped))
     series = _horner(r, [1 / math.factorial(power) for power in range(8)])
-    # Two factors, since 2**n alone may be out of range where the result is not.
-    whole = n.cast(int32)
-    half = whole >> 1
-    return select(x.is_nan(), x, series * _power_of_two(half) * _power_of_two(whole - half))
+    # Two factors, since 2**n alone may be out of range where the result is not. The low bits are both their exponents.
+    both = Scalar("bitcast", int32, (rounded,))
+    half = both >> 1
+    return series * _with_exponent(half) * _with_exponent(both - half)
 
 
 def _log(x: Scalar) -> Scalar:
@@ -48,10 +50,12 @@ def _tanh(x: Scalar) -> Scalar:
 
 
 def _erf(x: Scalar) -> Scalar:
-    """Past 1 it is 1 - exp(a polynomial), and past 4 that rounds to 1."""
+    """Past 1 it is 1 less the fourth power of a polynomial, and past 4 that rounds to 1."""
 
     def far(size: Scalar) -> Scalar:
-        return x.like(1) - _exp(_horner(select(x.like(4) < size, 4, size) - 1, _fit(_log_erfc_past_one, 0, 3, 8)))
+        root = _horner(select(x.like(4) < size, 4, size) - 1, _fit(_root_of_erfc_past_one, 0, 3, 10))
+        square = root * root
+        return x.like(1) - square * square
 
     return _odd(x, 1, x * _horner(x * x, _fit(_erf_over_x, 0, 1, 6)), far)
 
@@ -64,14 +68,15 @@ def _erf_over_x(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
-def _log_erfc_past_one(x: float) -> float:
-    return math.log(math.erfc(x + 1))
+def _root_of_erfc_past_one(x: float) -> float:
+    return math.sqrt(math.sqrt(math.erfc(x + 1)))
 
 
 def _odd(x: Scalar, limit: float, near_zero: Scalar, far: Callable[[Scalar], Scalar]) -> Scalar:
-    size = select(x < 0, x.call("neg"), x)
-    value = far(size)
-    return select(size < limit, near_zero, select(x < 0, value.call("neg"), value))
+    bits = Scalar("bitcast", int32, (x,))
+    size = Scalar("bitcast", float32, (bits & (2**31 - 1),))
+    signed = Scalar("bitcast", int32, (far(size),)) | (bits & -(2**31))
+    return select(size < limit, near_zero, Scalar("bitcast", float32, (signed,)))
 
 
 @cache
@@ -88,8 +93,8 @@ def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return result
 
 
-def _power_of_two(n: Scalar) -> Scalar:
-    return Scalar("bitcast", float32, ((n + _BIAS) * 2**_FRACTION_BITS,))
+def _with_exponent(bits: Scalar) -> Scalar:
+    return Scalar("bitcast", float32, (bits * 2**_FRACTION_BITS,))
 
 
 FOR_FLOAT32: dict[str, Callable[[Scalar], Scalar]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}

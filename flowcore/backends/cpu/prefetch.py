@@ -36,7 +36,8 @@ def distances(kernel: Kernel, schedule: Schedule) -> dict[Element, int]:
         if spreads_ends(kernel, schedule):
             elements += [element for element in kernel.ends if element.axes >= set(kernel.axes)]
     else:
-        elements = kernel.ends if len(kernel.ends) > MANY_STREAMS else []
+        # On a Xeon, stores that go to two streams in turn wait for their cache lines one at a time.
+        elements = kernel.ends if len(kernel.ends) > MANY_STREAMS or len(kernel.written) > 1 else []
     found = {}
     for element in elements:
         itemsize = element.buffer.dtype.itemsize

@@ -13,11 +13,13 @@ from flowcore.backends.cpu.stages import stages
 from flowcore.backends.cpu.target import Target
 from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts
 from flowcore.compiler.plan import Loop
-from flowcore.compiler.split import split_fold, split_groups, split_strides
+from flowcore.compiler.split import split_fold, split_groups, split_strides, split_terms
 from flowcore.symbolic.index import Axis, make_axes, position
 
 HORIZON = 16
 """How many kernels ahead the effect of a layout is followed."""
+DIVIDING = 1.1
+"""How much slower than its estimate a product is that divides an index at every step."""
 
 
 def schedule(
@@ -50,6 +52,11 @@ class _Scheduler:
             return
         kernel = split_groups(kernel)
         choice = self._choose(kernel)
+        if (split := split_terms(kernel)) is not kernel:
+            other = self._choose(split)
+            kernel, choice = (
+                (split, other) if self._cycles(other) < DIVIDING * self._cycles(choice) else (kernel, choice)
+            )
         for source, layout, _ in choice.packs.values():
             if (source, layout) not in self.packed:
                 packed = self.packed[source, layout] = Buffer(layout.shape, source.buffer.dtype)
