@@ -1,7 +1,7 @@
 """Groups a program's ops into clusters, each of which becomes one kernel.
 
 Walking back from the results, an op joins the cluster that reads it unless it would then be computed
-twice. (It may be if that is cheaper than storing it: padding, a cast to a wider type, a shift or a scaling, or a few
+twice. (It may be if that is cheaper than storing it: padding, a cast to a wider type, a shift or scaling, or a few
 ops on what its readers have anyway.) Walking forward, a cluster with no long fold joins the last cluster that it reads
 from, if it reads that one element for element.
 Clusters only ever move to a place after all their inputs, so there is no cycle.
