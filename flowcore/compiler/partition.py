@@ -30,10 +30,10 @@ MAX_DIVISIONS = 24
 """Bounds an index map's length, which could otherwise double with each view in a chain."""
 MAX_WRITES = 4
 SMALL = 4096
-WORTH_REPEATING, MAX_REPEATED = 1 << 18, 4
-"""With so many elements, a value costs more to store and load than a chain of so many ops costs to repeat."""
-MAX_READERS = 6
+WORTH_REPEATING, MAX_REPEATED, MAX_READS = 1 << 18, 4, 3
+"""With so many elements, a value costs more to store than a chain of so many ops costs to repeat for so many reads."""
 RESCALING = pointwise.add, pointwise.sub, pointwise.mul, pointwise.neg
+"""These cost so little that they are repeated at any size, and for twice as many reads."""
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class _Partition:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.results, self.nodes = set(program.results), program.nodes()
-        self.users = Counter(source for node in self.nodes for source in node.inputs)
+        self.uses = Counter(source for node in self.nodes for source in node.inputs)
         self.reads: dict[Node, dict[tuple[Cluster, Position], None]] = defaultdict(dict)
         self.length: dict[Cluster, int] = defaultdict(int)
         self.iterations: dict[Cluster, int] = {}
@@ -167,18 +167,18 @@ class _Partition:
                 for source in value.inputs
             )
 
-        if len(reads) > MAX_READERS or any(self.iterations[reader] != node.size for reader, _ in reads):
+        if len(reads) > 2 * MAX_READS or any(self.iterations[reader] != node.size for reader, _ in reads):
             return False
-        is_worth_it = node.size >= WORTH_REPEATING and len(reads) <= 3
+        is_worth_it = node.size >= WORTH_REPEATING and len(reads) <= MAX_READS
         return self._only_rescales(node) or (is_worth_it and all(follows(node, read, MAX_REPEATED) for read in reads))
 
     def _only_rescales(self, node: Node) -> bool:
-        """Whether `node` is a few shifts and scalings of one large value, which something else uses too."""
+        """Whether `node` is a few shifts and scalings of one large value that has another use."""
         for _ in range(MAX_REPEATED):
             large = [source for source in node.inputs if _elements(source) >= node.size]
             if node.op not in RESCALING or len(large) != 1:
                 break
-            if self.users[node := large[0]] > 1:
+            if self.uses[node := large[0]] > 1:
                 return True
         return False
 

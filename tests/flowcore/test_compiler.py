@@ -72,14 +72,15 @@ def test_a_norm_stores_nothing_of_its_inputs_size_but_the_gradient(norm):
     assert sum(node.shape == shape for cluster in clusters_of(gradient, shape, shape) for node in cluster.outputs) == 1
 
 
-@pytest.mark.parametrize(("rows", "sigmoids"), [(8, 1), (512, 2)])
-def test_a_large_sigmoid_is_computed_again_by_whoever_reads_its_input_anyway(rows, sigmoids):
+@pytest.mark.parametrize(("activation", "op"), [(F.silu, "sigmoid"), (F.gelu, "erf")])
+@pytest.mark.parametrize(("rows", "times"), [(8, 1), (512, 2)])
+def test_a_large_activation_is_computed_again_by_whoever_reads_its_input_anyway(activation, op, rows, times):
     def gradient(x, w):
-        (F.silu(x.requires_grad_()) @ w).square().sum().backward()
+        (activation(x.requires_grad_()) @ w).square().sum().backward()
         return x.grad
 
     clusters = clusters_of(gradient, (rows, 512), (512, 20))
-    assert sum("sigmoid" in ops_of(cluster) for cluster in clusters) == sigmoids
+    assert sum(op in ops_of(cluster) for cluster in clusters) == times
 
 
 def test_constants_repeats_and_dead_code_are_removed():

@@ -1,4 +1,4 @@
-"""Whole networks of many families, compiled, against PyTorch in double precision."""
+"""Whole networks of many families, compiled, against PyTorch."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import torch
 from benchmarks.families import FAMILIES
 from benchmarks.jobs import batch
 from flowcore import nn
-from tests.flowcore.support import Function
+from tests.flowcore.support import Function, assert_close
 
 
 def gradients(nn, model, images, labels):
@@ -15,15 +15,20 @@ def gradients(nn, model, images, labels):
     return [parameter.grad for parameter in model.parameters()]
 
 
+def joined(tensors):
+    """A bias before a norm has a gradient of zero, and so no scale of its own to judge rounding by."""
+    return np.concatenate([tensor.numpy().ravel() for tensor in tensors])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_compiled_network_has_pytorchs_gradients(family):
-    network, (_, *shape) = FAMILIES[family]
-    images, labels = batch((3, shape[0], *[min(size, 36) for size in shape[1:]]))
+    """In float32, one ReLU whose input rounds to the other side of zero would move them by a part in a thousand."""
+    network, (_, channels, *sides) = FAMILIES[family]
+    images, labels = batch((3, channels, *[min(side, 36) for side in sides]))
+    images = images.astype(float)
     torch.manual_seed(0)
-    ours, theirs = network(nn), network(torch.nn)
+    ours, theirs = network(nn).double(), network(torch.nn).double()
     ours.load_state_dict(theirs.state_dict())
+    expected = gradients(torch.nn, theirs, torch.tensor(images), torch.tensor(labels))
     got = Function(lambda *inputs: gradients(nn, ours, *inputs))(images, labels)
-    exact = gradients(torch.nn, theirs.double(), torch.tensor(images).double(), torch.tensor(labels))
-    got, exact = (np.concatenate([x.numpy().ravel() for x in each]) for each in (got, exact))
-    # A ReLU whose input rounds to the other side of zero moves the gradients by about this much.
-    assert np.linalg.norm(got - exact) < 3e-3 * np.linalg.norm(exact)
+    assert_close([joined(got)], [joined(expected)], 1e-9)

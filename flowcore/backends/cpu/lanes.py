@@ -17,7 +17,8 @@ from flowcore.symbolic.index import Axis, Index, Position, make_axes, position, 
 WIDE = 32
 """A convolution with more filters has them in its lanes, so that a wide network keeps one layout throughout."""
 MIN_REUSE = 32
-CACHE_WAYS = 8
+CROWDED_STRIDE, CACHE_WAYS = 4096, 8
+"""Streams that lie a multiple of so many elements apart evict each other, once there are more than so many."""
 LONG_WAIT = 128
 """Steps. By then a cache line that was read has left the first cache."""
 
@@ -75,8 +76,8 @@ def blocked(shape: Shape, dim: int, lanes: int) -> Layout:
     inner = [stride * lanes for stride in row_major(with_item(shape, dim, 1))]
     block = math.prod(shape) // shape[dim] * lanes
     # Blocks a large power of two apart would compete for a few cache sets. So would the channels of a block of samples.
-    if dim == 0 and len(shape) > 2 and shape[1] > CACHE_WAYS and inner[1] % 4096 == 0:
-        inner[1] += 4 * lanes
+    if dim == 0 and len(shape) > 2 and shape[1] > CACHE_WAYS and inner[1] % CROWDED_STRIDE == 0:
+        inner[1] += 4 * lanes  # About the width of a tile.
         block = inner[1] * shape[1]
     return Layout(shape, with_item(tuple(inner), dim, block + 16 * (block % 256 == 0)), dim, lanes)
 

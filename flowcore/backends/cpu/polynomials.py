@@ -24,7 +24,8 @@ def _exp(x: Scalar) -> Scalar:
     n = rounded - rounder
     r = n.call("fma", -_LN2_LOW, n.call("fma", -_LN2_HIGH, clamped))
     series = _horner(r, [1 / math.factorial(power) for power in range(8)])
-    # Two factors, since 2**n alone may be out of range where the result is not. The low bits are both their exponents.
+    # Two factors, since 2**n alone may be out of range where the result is not. The low bits of `rounded` hold the
+    # sum of their biased exponents.
     both = Scalar("bitcast", int32, (rounded,))
     half = both >> 1
     return series * _with_exponent(half) * _with_exponent(both - half)
@@ -94,6 +95,7 @@ def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _with_exponent(bits: Scalar) -> Scalar:
+    """The power of two whose biased exponent is in the low bits. The high ones are shifted out."""
     return Scalar("bitcast", float32, (bits * 2**_FRACTION_BITS,))
 
 

@@ -19,7 +19,7 @@ from flowcore.symbolic.index import Axis, make_axes, position
 HORIZON = 16
 """How many kernels ahead the effect of a layout is followed."""
 DIVIDING = 1.1
-"""How much slower than its estimate a product is that divides an index at every step."""
+"""A product that divides an index at every step is this much slower than its estimate."""
 
 
 def schedule(

@@ -100,7 +100,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
     x = widened("gelu", input)
     step = (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh() if approximate == "tanh" else (x * 0.5**0.5).erf()
-    return ((1 + step) * (0.5 * x)).to(input.dtype)
+    return ((1 + step) * (0.5 * x)).to(input.dtype)  # In this order the compiler repeats `step`, and does not store it.
 
 
 @fused

@@ -1,4 +1,4 @@
-"""Normalisation. A variance is taken about the mean, in a second pass, so a large mean costs no precision."""
+"""Normalisation. A variance is taken about the mean, in a second pass, so a large mean does not cancel it."""
 
 import math
 from collections.abc import Callable, Sequence
