@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -25,8 +25,8 @@ from flowcore.tensors.tensor import Tensor
 
 VERSION = 1
 
-File: TypeAlias = str | os.PathLike[str]
-Arrays: TypeAlias = dict[str, NDArray[Any]]
+type File = str | os.PathLike[str]
+type Arrays = dict[str, NDArray[Any]]
 _JSON = (bool, int, float, str, type(None))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from flowcore import backends, devices
 from flowcore.backends.cuda import alarm, install, switches
@@ -19,7 +19,7 @@ from flowcore.tensors.tensor import Tensor
 if TYPE_CHECKING:
     from flowcore.backends.cuda.driver import Driver
 
-Gpu: TypeAlias = Device | str | int | None
+type Gpu = Device | str | int | None
 """A GPU by name or number. None is the current one."""
 
 

@@ -8,14 +8,12 @@ import atexit
 import os
 import socket
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowcore.backends.host import get_num_threads, set_num_threads, usable_cores
-
-T = TypeVar("T")
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _LEAVING = "exit"
@@ -37,7 +35,7 @@ class _World:
         if "OMP_NUM_THREADS" not in os.environ:
             set_num_threads(min(get_num_threads(), max(1, len(cores) // sharers)))
 
-    def meet(self, purpose: str, value: T) -> list[T]:
+    def meet[T](self, purpose: str, value: T) -> list[T]:
         """Return each rank's value, once all have come for the same purpose."""
         if self._fault is None:
             purposes, values = zip(*self._ranks.allgather((purpose, value)), strict=True)
@@ -57,7 +55,7 @@ class _World:
         self.meet(f"all_reduce of {array.dtype}{list(array.shape)}", None)
         self._ranks.Allreduce(self._in_place, array)
 
-    def spread(self, value: T) -> T:
+    def spread[T](self, value: T) -> T:
         self.meet("broadcast", None)
         first: T = self._ranks.bcast(value)
         return first
@@ -116,11 +114,11 @@ def all_reduce(array: NDArray[Any]) -> None:
         world.add_up(array)
 
 
-def gather_objects(value: T) -> list[T]:
+def gather_objects[T](value: T) -> list[T]:
     """Return each rank's value, on every rank."""
     return world.meet("gather_objects", value) if (world := _world()) else [value]
 
 
-def broadcast_object(value: T) -> T:
+def broadcast_object[T](value: T) -> T:
     """Return rank 0's value, on every rank."""
     return world.spread(value) if (world := _world()) else value

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from functools import cache, reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-DType: TypeAlias = np.dtype[Any]
-Number: TypeAlias = bool | int | float
-Shape: TypeAlias = tuple[int, ...]
+type DType = np.dtype[Any]
+type Number = bool | int | float
+type Shape = tuple[int, ...]
 
 bool_: DType = np.dtype("bool")
 uint8: DType = np.dtype("uint8")

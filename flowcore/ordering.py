@@ -2,12 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
-
-T = TypeVar("T", bound=Hashable)
 
 
-def reachable(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]:
+def reachable[T: Hashable](roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]:
     """Return the roots and all that they depend on, each after its inputs. The graph must be acyclic."""
     order: list[T] = []
     seen: set[T] = set()
@@ -23,7 +20,7 @@ def reachable(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]
     return order
 
 
-def sort(items: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]:
+def sort[T: Hashable](items: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T]:
     """Return `items`, given in any order, each after those of its inputs that are among them."""
     waiting = dict.fromkeys(items, 0)
     users: dict[T, list[T]] = {item: [] for item in waiting}

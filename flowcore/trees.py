@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
-Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
+type Structure = tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None
 """(container type, a dict's keys, children), or None for a leaf. It is hashable."""
 
 _CONTAINERS = (tuple, list, dict)

@@ -13,7 +13,7 @@ import math
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -30,26 +30,24 @@ from flowdata.arrays import (
 from flowdata.seeding import check_seed, draw_seed
 from flowdata.worker_info import this_workers_share
 
-T_co = TypeVar("T_co", covariant=True)
 
-
-class Dataset(Generic[T_co]):
+class Dataset[T]:
     """Samples by index. A subclass defines `__getitem__` and, for most samplers, `__len__`."""
 
-    def __getitem__(self, index: Any) -> T_co:
+    def __getitem__(self, index: Any) -> T:
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
 
-    def __add__(self, other: Any) -> "Dataset[T_co]":
+    def __add__(self, other: Any) -> "Dataset[T]":
         return ConcatDataset([self, other])
 
 
-class IterableDataset(Dataset[T_co]):
+class IterableDataset[T](Dataset[T]):
     """Samples in a stream. A subclass defines `__iter__`."""
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[T]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
-    def __add__(self, other: Any) -> "Dataset[T_co]":
+    def __add__(self, other: Any) -> "Dataset[T]":
         return ChainDataset([self, other])
 
 
@@ -106,7 +104,7 @@ class StackDataset(Dataset[Any]):
         return dict(zip(names, values, strict=True)) if isinstance(names, dict) else tuple(values)
 
 
-class ConcatDataset(Dataset[T_co]):
+class ConcatDataset[T](Dataset[T]):
     """Map-style datasets, end to end."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
@@ -120,12 +118,12 @@ class ConcatDataset(Dataset[T_co]):
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]
 
-    def __getitem__(self, index: int) -> T_co:
+    def __getitem__(self, index: int) -> T:
         if not -len(self) <= index < len(self):
             raise IndexError(f"ConcatDataset: index {index} is out of range for {len(self)} samples")
         index %= len(self)
         part = bisect_right(self.cumulative_sizes, index)
-        sample: T_co = self.datasets[part][index - self.cumulative_sizes[part - 1] if part else index]
+        sample: T = self.datasets[part][index - self.cumulative_sizes[part - 1] if part else index]
         return sample
 
     def __getbatch__(self, indices: np.ndarray) -> Any:
@@ -145,7 +143,7 @@ class ConcatDataset(Dataset[T_co]):
         return _merge(batches, owners.argsort(kind="stable").argsort())
 
 
-class ChainDataset(IterableDataset[T_co]):
+class ChainDataset[T](IterableDataset[T]):
     """Iterable datasets, end to end."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
@@ -156,11 +154,11 @@ class ChainDataset(IterableDataset[T_co]):
     def __len__(self) -> int:
         return sum(map(len, self.datasets))
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[T]:
         return this_workers_share(self)
 
 
-class Subset(Dataset[T_co]):
+class Subset[T](Dataset[T]):
     """The samples of `dataset` at `indices`."""
 
     def __init__(self, dataset: Any, indices: Any) -> None:
@@ -172,9 +170,9 @@ class Subset(Dataset[T_co]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: Any) -> T_co:
+    def __getitem__(self, index: Any) -> T:
         inner = [self.indices[i] for i in index] if isinstance(index, list) else self.indices[index]
-        sample: T_co = self.dataset[inner]
+        sample: T = self.dataset[inner]
         return sample
 
     def __getitems__(self, indices: Sequence[int]) -> Any:

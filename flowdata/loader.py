@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from flowdata.arrays import map_arrays, map_leaves
 from flowdata.collate import default_collate
@@ -21,12 +21,10 @@ from flowdata.seeding import Generators, check_seed, draw_seed, held_generators,
 from flowdata.state import VERSION, Progress, describe, read_state
 from flowdata.stats import Stats
 
-T_co = TypeVar("T_co", covariant=True)
-
 _FIXED = frozenset({"dataset", "batch_size", "sampler", "batch_sampler", "drop_last"})
 
 
-class DataLoader(Generic[T_co]):
+class DataLoader[T]:
     """Iterates a dataset in batches. It takes the arguments of torch's DataLoader, and these:
 
     seed: fixes the order and every draw that the dataset makes, whatever `num_workers` is.

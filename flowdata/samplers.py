@@ -4,13 +4,11 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
 from flowdata.seeding import check_seed, draw_seed
-
-T_co = TypeVar("T_co", covariant=True)
 
 _PIECE = 1 << 16  # Indices. As Python's integers they take five times the memory.
 
@@ -23,13 +21,13 @@ _LAUNCHERS = (
 )
 
 
-class Sampler(Generic[T_co]):
+class Sampler[T]:
     """An iterable of indices. A subclass defines `__iter__` and, for `len(loader)`, `__len__`."""
 
     def __init__(self, data_source: object = None) -> None:
         """Ignore `data_source`, which many subclasses written for torch pass up."""
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[T]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flowcore.backends.cuda.switches import cudnn as cudnn
 from flowcore.compiler.plan import Generator, Plan
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from flowcore.backends.cpu.backend import CpuBackend
     from flowcore.backends.cuda.driver import Driver
 
-K = TypeVar("K")
-V = TypeVar("V")
 
 mps = SimpleNamespace(is_available=lambda: False)
 """There is no back end for Apple's GPUs, but PyTorch scripts ask for one when they choose a device."""
@@ -42,7 +40,7 @@ def cpu_backend() -> CpuBackend:
     return CpuBackend(host())
 
 
-def once(make: Callable[[K], V]) -> Callable[[K], V]:
+def once[K, V](make: Callable[[K], V]) -> Callable[[K], V]:
     """Like `cache`, but threads that ask at the same time also get one object."""
     made, lock = cache(make), threading.RLock()
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from flowcore.nn.module import Module, Parameter, not_a_module
 
-T = TypeVar("T")
 
-
-class _Container(Module, Generic[T]):
+class _Container[T](Module):
     _kind: type[T]
 
     def __len__(self) -> int:
@@ -36,7 +34,7 @@ class _Container(Module, Generic[T]):
         return item
 
 
-class _List(_Container[T]):
+class _List[T](_Container[T]):
     def __iter__(self) -> Iterator[T]:
         return iter(self._items().values())
 
@@ -93,7 +91,7 @@ class _List(_Container[T]):
         raise NotImplementedError
 
 
-class _Dict(_Container[T]):
+class _Dict[T](_Container[T]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._items())
 

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from flowcore import dtypes
 from flowcore.devices import Device
@@ -15,8 +15,6 @@ from flowcore.tensors.autograd import clear_gradients, no_grad
 from flowcore.tensors.creation import as_tensor
 from flowcore.tensors.hooks import Hook
 from flowcore.tensors.tensor import Tensor
-
-T = TypeVar("T")
 
 
 class Parameter(Tensor):
@@ -280,19 +278,19 @@ class Module:
         """Private in PyTorch too, but many scripts read it."""
         return MappingProxyType(dict(self._attributes(Module)))
 
-    def _attributes(self, kind: type[T]) -> list[tuple[str, T]]:
+    def _attributes[T](self, kind: type[T]) -> list[tuple[str, T]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, tensor) for name, tensor in self._attributes(Tensor) if name in self._buffers]
 
-    def _collect(
+    def _collect[T](
         self, own: Callable[[Module], list[tuple[str, T]]], prefix: str = "", recurse: bool = True
     ) -> list[tuple[str, T]]:
         modules = self.named_modules(prefix, remove_duplicate=False) if recurse else [(prefix, self)]
         return [(_join(path, name), value) for path, module in modules for name, value in own(module)]
 
-    def _find(self, target: str, kind: type[T]) -> T:
+    def _find[T](self, target: str, kind: type[T]) -> T:
         found = reduce(getattr, target.split("."), self)
         if not isinstance(found, kind):
             raise AttributeError(f"{target} is a {type(found).__name__}, and not a {kind.__name__}")
@@ -325,7 +323,7 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _once(named: list[tuple[str, T]], remove_duplicate: bool = True) -> Iterator[tuple[str, T]]:
+def _once[T](named: list[tuple[str, T]], remove_duplicate: bool = True) -> Iterator[tuple[str, T]]:
     """Something shared goes by its first name."""
     first: dict[int, tuple[str, T]] = {}
     for name, value in named:

@@ -8,12 +8,10 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat
 
 from flowcore.optim.optimizer import Optimizer
 from flowcore.runtime import trace
-
-T = TypeVar("T")
 
 
 class LRScheduler:
@@ -356,7 +354,7 @@ def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     return optimizer.param_groups
 
 
-def _per_group(name: str, value: T | Sequence[T], optimizer: Optimizer) -> list[T]:
+def _per_group[T](name: str, value: T | Sequence[T], optimizer: Optimizer) -> list[T]:
     count = len(_groups(optimizer))
     values = list(value) if isinstance(value, Sequence) else [value] * count
     _require(len(values) == count, f"{name} takes one value, or one for each of {count} groups, got {len(values)}")

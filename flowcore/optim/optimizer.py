@@ -4,7 +4,7 @@ import copy
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from flowcore import dtypes
 from flowcore.devices import Device
@@ -15,8 +15,8 @@ from flowcore.tensors.creation import full, tensor
 from flowcore.tensors.fusion import fused
 from flowcore.tensors.tensor import Tensor
 
-State: TypeAlias = dict[str, Tensor]
-Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+type State = dict[str, Tensor]
+type Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 
 class Optimizer(ABC):

@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,6 @@ from flowcore.compiler.kernel import Layout
 from flowcore.devices import CPU, Device
 from flowcore.dtypes import DType, Shape, checked
 from flowcore.symbolic.index import row_major
-
-T = TypeVar("T")
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
 _DLPACK_GPUS = (DLPACK_CUDA, 13)  # The second is managed memory.
@@ -120,7 +118,7 @@ class GpuArray(Array):
         repeats = any(size > 1 and not step for size, step in zip(spec.shape, strides, strict=True))
         return GpuArray(Storage(theirs), theirs.data.ptr, spec, not repeats)
 
-    def export(self, ask: Callable[[Any], T]) -> T:
+    def export[T](self, ask: Callable[[Any], T]) -> T:
         """`ask` a CuPy array over this memory. CuPy takes its current stream, then ours, to be the producer's."""
         # A stride of 0 on a dimension of size 1 would hide from others that the array is contiguous.
         strides = row_major(self.shape) if is_dense(self.shape, self.spec.strides) else self.spec.strides

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from flowcore.runtime.executable import Executable, check_writeable
 from flowcore.runtime.trace import Lazy, Trace, state
 from flowcore.symbolic.index import make_axes, position
 
-Value: TypeAlias = Array | Lazy
+type Value = Array | Lazy
 
 CACHED_PLANS = 1024
 FILLED_ON_HOST = 1 << 14

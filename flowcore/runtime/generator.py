@@ -10,8 +10,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from flowcore.dtypes import int64
-
 _KEY_STEP = 0x9E3779B97F4A7C15
 """2**64 over the golden ratio: both halves of a key change from one draw to the next."""
 
@@ -39,7 +37,7 @@ class Generator:
         """Make `count` draws, and return the first one's key. That of the n-th after it is `key_offset(n)` more."""
         first, self._draws = self._draws, self._draws + count
         start = int.from_bytes(hashlib.blake2s(self._seed.to_bytes(8), digest_size=8).digest())
-        return np.array(wrapped(start + key_offset(first)), int64)
+        return np.array(wrapped(start + key_offset(first)), np.int64)
 
 
 def key_offset(draws: int) -> int:

@@ -9,9 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeAlias, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 _remembered = lru_cache(16384)
 """The points of a tile, and the layers of a network, ask the same questions again and again."""
@@ -41,7 +39,7 @@ class Division(NamedTuple):
         return f"(({self.of}) {'%' if self.remainder else '/'} {self.by})"
 
 
-Atom: TypeAlias = Axis | Division
+type Atom = Axis | Division
 
 
 class Index:
@@ -149,7 +147,7 @@ class Index:
         return isinstance(other, Index) and (self.constant, self.terms) == (other.constant, other.terms)
 
 
-Position: TypeAlias = tuple[Index, ...]
+type Position = tuple[Index, ...]
 """One index for each dimension of an array."""
 
 
@@ -183,7 +181,7 @@ def picked_axis(at: Position) -> Axis | None:
     return next((axis for index in at for axis in index.axes if axis.name == PICKED), None)
 
 
-def with_item(items: tuple[T, ...], dim: int, item: T) -> tuple[T, ...]:
+def with_item[T](items: tuple[T, ...], dim: int, item: T) -> tuple[T, ...]:
     """A shape or position with one dimension replaced."""
     return (*items[:dim], item, *items[dim + 1 :])
 

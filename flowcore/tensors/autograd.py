@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowcore.ordering import reachable
 from flowcore.runtime import trace
@@ -16,8 +16,6 @@ from flowcore.tensors.hooks import Hook, hooked
 if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
 Pullback = Callable[..., Sequence["Tensor | None"]]
 """(which operands want a gradient, cotangent, result, *operands) to a gradient for each operand."""
@@ -49,7 +47,7 @@ class _Switch:
     def __exit__(self, *error: object) -> None:
         mode.recording = self._outer.pop()
 
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+    def __call__[**P, R](self, function: Callable[P, R]) -> Callable[P, R]:
         if inspect.isgeneratorfunction(function):
             raise TypeError(f"{type(self).__name__} cannot decorate a generator: use `with` between its yields")
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from flowcore.runtime.trace import Lazy, Trace, state, tracing
 from flowcore.tensors import autograd
 from flowcore.tensors.creation import as_tensor, is_array
 from flowcore.tensors.tensor import Tensor
-
-P = ParamSpec("P")
-R = TypeVar("R", bound=Tensor | None)
 
 
 class _Call(NamedTuple):
@@ -34,7 +31,7 @@ class _Call(NamedTuple):
         return self.function(*args, **kwargs)
 
 
-def fused(function: Callable[P, R]) -> Callable[P, R]:
+def fused[**P, R: Tensor | None](function: Callable[P, R]) -> Callable[P, R]:
     """Decorate a function of tensors and hashable options, which uses no tensor but its arguments.
 
     It returns one tensor, or changes its arguments in place and returns None. Arrays are taken as tensors.

@@ -6,7 +6,7 @@ import builtins
 import math
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowcore import dtypes
 from flowcore.ops import pointwise
@@ -16,7 +16,6 @@ from flowcore.tensors.arithmetic import binary, in_place, method_of, reflected, 
 if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
 
-R = TypeVar("R")
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _ALONG_A_DIMENSION = """
@@ -45,7 +44,7 @@ def _drawn(name: str, scale: Callable[..., tuple[float, float]]) -> Callable[...
     return fill
 
 
-def numpy_spelled(function: Callable[..., R]) -> Callable[..., R]:
+def numpy_spelled[R](function: Callable[..., R]) -> Callable[..., R]:
     """`function`, also taking `axis` and `keepdims` for `dim` and `keepdim`, as PyTorch's do."""
 
     @wraps(function)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from flowcore import dtypes
 from flowcore.dtypes import DType, Shape
@@ -16,7 +16,7 @@ from flowcore.tensors.shapes import dimension, sizes
 if TYPE_CHECKING:
     from flowcore.tensors.tensor import Tensor
 
-Dims: TypeAlias = int | Sequence[int] | None
+type Dims = int | Sequence[int] | None
 
 
 def dimensions(input: Tensor, dim: Dims) -> Shape:

@@ -8,7 +8,7 @@ import io
 import math
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -128,7 +128,7 @@ def _rgb(image: "Picture") -> Pixels:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _eight_bits(grey: NDArray[np.generic], white: int) -> Pixels:
+def _eight_bits(grey: NDArray[Any], white: int) -> Pixels:
     """Scale deep grey values, which Pillow would clip. Of 16-bit colour it keeps the high byte, as this does."""
     low, high = grey.min().item(), grey.max().item()
     if not 0 <= low <= high <= white:

@@ -11,11 +11,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import main_thread
 from time import thread_time
-from typing import Any, TypeVar
+from typing import Any
 
 from flowdata.worker_info import current
-
-T = TypeVar("T")
 
 _WORTH_A_THREAD = 150e-6  # Seconds of work per item. Below this, threads lose more in passing the GIL around.
 _AHEAD = 2  # How many results each thread may have waiting. One decoded photograph can be tens of megabytes.
@@ -37,7 +35,7 @@ class Threads:
     def __init__(self) -> None:
         self._quick = False
 
-    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    def map[T](self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         """Return all the results. The calling thread works too."""
         waiting = deque(enumerate(items))
         results: list[Any] = [None] * len(waiting)
@@ -60,7 +58,7 @@ class Threads:
         self._quick = seconds < _WORTH_A_THREAD * len(results)
         return results
 
-    def ahead(self, function: Callable[[Any], T], items: Sequence[Any]) -> Generator[T, None, None]:
+    def ahead[T](self, function: Callable[[Any], T], items: Sequence[Any]) -> Generator[T, None, None]:
         """Yield the results, and work on the next few while the calling thread uses one."""
         seconds = []
 
@@ -111,7 +109,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_end_idle_threads, after_in_child=_idle.clear)
 
 
-def _take(waiting: deque[T]) -> T | None:
+def _take[T](waiting: deque[T]) -> T | None:
     try:
         return waiting.popleft()
     except IndexError:

@@ -6,13 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
 from flowcore import checkpoints, nn
 from flowvision import transforms
 
-M = TypeVar("M", bound=nn.Module, covariant=True)
-Source: TypeAlias = str | os.PathLike[str] | Enum | None
+type Source = str | os.PathLike[str] | Enum | None
 
 _HUB_FILE = "model.safetensors"
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar")
@@ -39,12 +38,14 @@ class Weights(Enum):
         )
 
 
-class Builder(Protocol[M]):
+class Builder[M: nn.Module](Protocol):
     def __call__(self, *, weights: Source = None, pretrained: bool = False, progress: bool = True, **options: Any) -> M:
         """`options` go to the model's class. `pretrained` stands for "IMAGENET1K_V1", and `progress` is ignored."""
 
 
-def builder(make: Callable[..., M], named: type[Weights] = Weights, on_hub: str | None = None) -> Builder[M]:
+def builder[M: nn.Module](
+    make: Callable[..., M], named: type[Weights] = Weights, on_hub: str | None = None
+) -> Builder[M]:
     """The function that makes a model with `weights=`. The model's last layer must be its linear head."""
 
     def build(*, weights: Source = None, pretrained: bool = False, progress: bool = True, **options: Any) -> M:

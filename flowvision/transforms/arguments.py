@@ -3,16 +3,16 @@
 import math
 from enum import Enum
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from flowvision.transforms.planes import Pixels, is_picture, shape_of
 
-Size: TypeAlias = int | tuple[int, ...] | list[int]
-Range: TypeAlias = tuple[float, ...] | list[float]
-Colour: TypeAlias = float | Range | None
-Fill: TypeAlias = Colour | dict[str, Colour]
+type Size = int | tuple[int, ...] | list[int]
+type Range = tuple[float, ...] | list[float]
+type Colour = float | Range | None
+type Fill = Colour | dict[str, Colour]
 """One value, one for each channel, or `{"image": ..., "mask": ...}`. Unless it is named, a mask's fill is 0."""
 
 
@@ -28,7 +28,7 @@ class InterpolationMode(Enum):
     __hash__ = object.__hash__  # Enum's own runs in Python, several times for each image.
 
 
-Interpolation: TypeAlias = Enum | int | str
+type Interpolation = Enum | int | str
 """Our mode, torchvision's, Pillow's constant or the name."""
 
 PILLOW_FILTERS = {

@@ -8,18 +8,18 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = Any
+type Array = Any
 """NumPy's or CuPy's."""
-Picture: TypeAlias = Any
+type Picture = Any
 """A PIL image."""
-Pixels: TypeAlias = Any
+type Pixels = Any
 """A `Picture`, or an `Array` indexed (N, C, H, W)."""
-Rows: TypeAlias = NDArray[Any]
+type Rows = NDArray[Any]
 """Parameters, on the host, with one row for each image."""
 
 _SMALL = 100 * 100

@@ -2,11 +2,9 @@
 
 import sys
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from flowcore import distributed
-
-T = TypeVar("T")
 
 
 def is_first() -> bool:
@@ -35,7 +33,7 @@ def stop_if_any(reason: str | None = None) -> None:
         stop(reasons)
 
 
-def on_first_rank(action: Callable[[], T]) -> T:
+def on_first_rank[T](action: Callable[[], T]) -> T:
     """Run `action` on rank 0 and give all ranks its result. If it exits, they all do."""
     result, reason = None, None
     if is_first():

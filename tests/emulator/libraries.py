@@ -230,8 +230,8 @@ def cudnn(machine):
         def get_workspace_size_plan_at_index(self, index):
             return ENGINES[index][2]
 
-        def execute_plan_at_index(self, tensor_to_device_buffer, workspace, index, handle=None):
-            addresses = [tensor_to_device_buffer[x] for x in self._tensors]
+        def execute_plan_at_index(self, tensor_dict, workspace, index, handle=None):
+            addresses = [tensor_dict[x] for x in self._tensors]
             assert index in self._built and all(type(x) is int and x % 16 == 0 for x in (*addresses, workspace))
             _, notes, nbytes = ENGINES[index]
             assert not nbytes or machine.pool.holds(workspace, nbytes)

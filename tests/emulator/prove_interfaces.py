@@ -137,11 +137,12 @@ def front_end():
 def test_the_emulated_cudnn_has_only_real_names_and_keywords(front_end):
     compared = 0
     for path, ours, theirs, owner in members(libraries.cudnn(SimpleNamespace(faults={})), front_end, "cudnn"):
-        if re.search(r"conv_|pygraph.tensor|pygraph.__init__|execute|set_stream$", path):
+        # The convolutions have no signature. They check their keywords when called, as they are in the next test.
+        if re.search(r"pygraph.tensor|pygraph.__init__|execute|set_stream$", path):
             own, real = names(inspect.signature(ours).parameters), names(parameters(theirs, owner))
             assert own == real[: len(own)] if "execute" in path else set(own) <= set(real), path
             compared += 1
-    assert compared == 7
+    assert compared == 4
 
 
 CONVOLUTIONS = [
@@ -160,9 +161,10 @@ def test_cudnn_validates_each_description(conv, front_end):
         products.conv2d_input_grad: (conv.output, conv.weights, conv.images),
         products.conv2d_weight_grad: (conv.images, conv.output, conv.weights),
     }
+    handle = front_end.Handle(0, ordinal=0, stream=0)  # Making a real one needs a GPU.
     floats = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
     for op, dtype, order in itertools.product(shapes, floats, (CHANNELS_LAST, range(4))):
         layouts = tuple(ordered(shape, order) for shape in shapes[op])
-        _, tensors = cudnn.describe(front_end, 0, Problem(op, conv, dtype, layouts, False, False, True))
+        _, tensors = cudnn.describe(front_end, handle, Problem(op, conv, dtype, layouts, False, False, True))
         assert [(tuple(x.get_dim()), tuple(x.get_stride())) for x in tensors] == [(x.shape, x.strides) for x in layouts]
         assert len({x.get_uid() for x in tensors}) == 3

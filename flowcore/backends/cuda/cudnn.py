@@ -31,7 +31,7 @@ def load() -> Any:
     return cudnn
 
 
-def describe(cudnn: Any, handle: int, problem: Problem) -> tuple[Any, list[Any]]:
+def describe(cudnn: Any, handle: Any, problem: Problem) -> tuple[Any, list[Any]]:
     """Return a validated graph, and its tensors for the operands and the result. This needs no GPU."""
     assert problem.conv is not None
     stored = getattr(cudnn.data_type, _DATA_TYPES[problem.dtype.name])
@@ -46,6 +46,7 @@ def describe(cudnn: Any, handle: int, problem: Problem) -> tuple[Any, list[Any]]
     result = getattr(graph, method)(**dict(zip(names, operands, strict=True)), **geometry)
     result.set_output(True).set_data_type(stored).set_dim(list(wanted.shape)).set_stride(list(wanted.strides))
     tensors = [tensor.set_uid(uid) for uid, tensor in enumerate((*operands, result), 1)]
+    graph.deselect_workspace_greater_than(MAX_WORKSPACE_BYTES)
     graph.validate()
     return graph, tensors
 
@@ -65,7 +66,6 @@ class Cudnn:
         barred = [notes.DOWN_CONVERT_INPUTS, *[notes.NONDETERMINISTIC] * problem.deterministic]
         graph.deselect_numeric_notes(barred + [notes.TENSOR_CORE] * (problem.dtype == float32 and not problem.tf32))
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # Each would take seconds.
-        graph.deselect_workspace_greater_than(MAX_WORKSPACE_BYTES)
         graph.check_support()
 
         def run(index: int, a: int, b: int, c: int, workspace: int, stream: Stream) -> None:

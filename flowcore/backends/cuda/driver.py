@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +31,8 @@ UPLOAD_BYTES = 1 << 24
 """An upload goes in pieces of this size, which with MAX_IN_FLIGHT bounds the pinned memory in use."""
 BRANCHES = 8
 
-Stream: TypeAlias = Any
-Work: TypeAlias = Callable[[Stream], None]
+type Stream = Any
+type Work = Callable[[Stream], None]
 """Queues something on a stream."""
 
 

@@ -2,12 +2,11 @@
 
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from flowcore.dtypes import Shape
 from flowcore.tensors.tensor import Tensor
 
-Pair: TypeAlias = int | Sequence[int]
+type Pair = int | Sequence[int]
 
 
 def pair(name: str, value: Pair, least: int = 1) -> Shape:

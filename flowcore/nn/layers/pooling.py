@@ -1,7 +1,7 @@
 """Pooling is a fold over a view of the windows, so a small window fuses with its neighbours like a pointwise op."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from flowcore import dtypes
 from flowcore.dtypes import Number
@@ -21,7 +21,7 @@ __all__ = [
     "avg_pool2d", "max_pool2d",
 ]  # fmt: skip
 
-OutputSize: TypeAlias = int | Sequence[int | None] | None
+type OutputSize = int | Sequence[int | None] | None
 
 
 class _Slide(NamedTuple):

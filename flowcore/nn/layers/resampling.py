@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from flowcore.nn.layers.arguments import Pair, pair
 from flowcore.nn.module import Module
@@ -14,7 +14,7 @@ from flowcore.tensors.tensor import Tensor
 
 __all__ = ["Upsample", "interpolate"]
 
-Factors: TypeAlias = float | Sequence[float] | None
+type Factors = float | Sequence[float] | None
 
 
 @fused
