@@ -42,6 +42,10 @@ class Generator(Protocol):
     def registry(self) -> Registry: ...
 
     @property
+    def overlap(self) -> int:
+        """How many of the codes after one might run beside it, if they did not reuse its memory."""
+
+    @property
     def generate(self) -> Callable[[Sequence[Kernel], Layouts], list[Code]]:
         """Schedules and emits kernels, and adds a layout for each buffer that has none."""
 
@@ -90,7 +94,7 @@ def compile_plan(program: Program, generator: Generator) -> Plan:
         lowered = lower(cluster, f"{program.name}_{number}", buffers, generator.registry)
         kernels += [replace(kernel, product=_product(cluster, buffers)) for kernel in lowered]
     codes = generator.generate(kernels, layouts)
-    (shared, start), (private, size) = (plan_memory(uses, layouts, places) for uses in _uses(codes))
+    (shared, start), (private, size) = (plan_memory(uses, layouts, places, generator.overlap) for uses in _uses(codes))
     places |= {buffer: Place(0, offset) for buffer, offset in shared.items()}
     places |= {buffer: Place(0, start + offset) for buffer, offset in private.items()}
     return Plan(program, clusters, codes, places, start + size, size)

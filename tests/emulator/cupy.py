@@ -1,6 +1,7 @@
 """The part of CuPy that flowcore calls. A test holds every name and parameter here to the installed CuPy."""
 
 import ctypes
+import graphlib
 import itertools
 from types import SimpleNamespace
 
@@ -36,7 +37,7 @@ class Event:
 
     def record(self, stream=None):
         queue = (stream or get_current_stream())._queue
-        self._capture = queue.capture
+        self._capture, self._tails = queue.capture, queue.tails
         if not queue.capture:
             queue.put(lambda: setattr(self, "_time", machine.clock))
         self._place = queue.end
@@ -85,8 +86,7 @@ class Stream:
         if capture:
             # Waiting draws a stream into the capture, and being waited for by the origin joins it back.
             assert self.ptr, "the default stream cannot be captured"
-            queue.capture = capture
-            capture.open.discard(event._place[0]) if queue is capture.origin else capture.open.add(queue)
+            queue.capture, queue.tails = capture, queue.tails | event._tails
             capture.members.add(queue)
         else:
             assert not queue.capture, "a capture cannot wait for work outside it"
@@ -97,13 +97,14 @@ class Stream:
             raise RuntimeError("cannot capture on the default (legacy) stream")
         queue = self._queue
         assert not queue.capture
-        queue.capture = SimpleNamespace(works=[], spoilt=False, origin=queue, members={queue}, open=set())
+        queue.capture = SimpleNamespace(works=[], spoilt=False, origin=queue, members={queue})
 
     def end_capture(self):
         capture = self._queue.capture
+        unjoined = len(_ancestors(capture.works, self._queue.tails)) < len(capture.works)
         for queue in capture.members:
-            queue.capture = None
-        if capture.spoilt or capture.open:
+            queue.capture, queue.tails = None, set()
+        if capture.spoilt or unjoined:
             raise CudaError("cudaErrorStreamCaptureInvalidated" if capture.spoilt else "cudaErrorStreamCaptureUnjoined")
         machine.counts["capture"] += 1
         return Graph(capture.works)
@@ -112,13 +113,27 @@ class Stream:
 Stream.null = Stream(null=True)
 
 
+def _ancestors(nodes, tails):
+    found = set(tails)
+    for number in reversed(range(len(nodes))):
+        if number in found:
+            found |= nodes[number][1]
+    return found
+
+
 def get_current_stream(device_id=-1):
     return (machine.local.streams[machine.local.device] or [Stream.null])[-1]
 
 
 class Graph:
     def __init__(self, *args):
-        (self._works,) = args
+        """Of the works that may run, the one captured last goes first, which shows a wait that it lacks."""
+        (nodes,), ready, self._works = args, [], []
+        order = graphlib.TopologicalSorter({number: needs for number, (_, needs) in enumerate(nodes)})
+        order.prepare()
+        while ready := sorted([*ready, *order.get_ready()]):
+            order.done(number := ready.pop())
+            self._works.append(nodes[number][0])
 
     def launch(self, stream=None):
         machine.counts["replay"] += 1

@@ -27,7 +27,8 @@ class Queue:
     def __init__(self, machine, device):
         self.machine, self.device = machine, device
         self.pending, self.done = deque(), 0
-        self.capture = None
+        self.capture, self.tails = None, set()
+        """The capture that it is part of, and the works there that its next one follows."""
 
     @property
     def end(self):
@@ -37,7 +38,8 @@ class Queue:
         if self.machine.local.device != self.device:
             raise CudaError("cudaErrorInvalidResourceHandle: the stream belongs to another device")
         if self.capture:
-            self.capture.works.append(work)
+            self.capture.works.append((work, self.tails))
+            self.tails = {len(self.capture.works) - 1}
             return
         with self.machine.lock:
             self.pending.append(work)

@@ -13,7 +13,7 @@ import pytest
 import flowcore as flow
 from flowcore import nn
 from flowcore.backends import store
-from flowcore.backends.cuda import alarm, backend, cublas, driver, install, launch, products, trials
+from flowcore.backends.cuda import alarm, backend, branches, cublas, driver, install, products, trials
 from flowvision.models import LeNet
 from tests.conftest import REAL_GPU
 from tests.flowcore.support import Function, Train, assert_close, eager_step, fashion_batches, optimizer_of, plans_of
@@ -143,11 +143,12 @@ def test_a_view_may_start_anywhere(gpu):
     assert "Pack<float, 4> in0" in sources(graph)
 
 
-def test_many_updates_run_side_by_side(gpu, monkeypatch):
-    monkeypatch.setattr(launch, "SIDE_BY_SIDE", 2)
+@pytest.mark.parametrize("overlap", [0, 3, backend.OVERLAP])
+def test_kernels_that_share_no_memory_run_side_by_side(libraries, overlap, monkeypatch):
+    monkeypatch.setattr(backend, "OVERLAP", overlap)
     steps = twins(nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 2)))
     assert_close(*[[*[step(X, Y) for _ in range(5)], *step.model.parameters()] for step in steps])
-    assert steps[0]._recordings[0][1].executable._launch.state_writers >= 4
+    assert len({turn.branch for turn in branches.spread(plans_of(steps[0])[0])}) >= 4
 
 
 @emulated

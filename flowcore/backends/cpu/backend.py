@@ -20,7 +20,7 @@ from flowcore.ir import Program
 
 
 class CpuBackend:
-    registry = REGISTRY
+    registry, overlap = REGISTRY, 0
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -11,10 +11,12 @@ from flowcore.backends.cuda.problem import Routine
 from flowcore.backends.cuda.products import Route, Router
 from flowcore.backends.cuda.schedule import schedule
 from flowcore.backends.cuda.trials import GENERATED, Verdict, judge_of
-from flowcore.compiler.kernel import Element, Kernel, Layouts, loads, total
+from flowcore.compiler.kernel import Buffer, Element, Kernel, Layout, Layouts, total
 from flowcore.compiler.plan import Code, Plan
+from flowcore.dtypes import uint8
 from flowcore.symbolic.scalar import Scalar
 
+OVERLAP = 16
 LAUNCH_SECONDS, BYTES_PER_SECOND = 2e-6, 2e12
 """A rough price for the copies and the epilogue, which a library needs and a generated kernel does not."""
 
@@ -24,11 +26,9 @@ class CudaBackend:
 
     def __init__(self, driver: Driver, replayed: bool) -> None:
         """A plan that is `replayed` becomes a CUDA graph, and keeps its arena between calls."""
-        self.driver, self.replayed = driver, replayed
+        self.driver, self.replayed, self.overlap = driver, replayed, OVERLAP * replayed
 
     def generate(self, kernels: Sequence[Kernel], layouts: Layouts) -> list[Code]:
-        # Left to the end, the updates of state can run side by side.
-        kernels = sorted(kernels, key=lambda kernel: _writes_state(kernel, layouts))
         lay_out(kernels, layouts)
         routes, judge = list(map(Router(layouts).route, kernels)), judge_of(self.driver)
         judge.decide(route.problem for route in routes if route)
@@ -48,7 +48,7 @@ class CudaBackend:
                 add(*copies.values())
                 copied.update(copies)
                 noted = len(codes)
-                codes.append(_call(kernel, route, verdict.routine))
+                codes.append(_call(kernel, route, verdict.routine, layouts))
                 add(*route.epilogue)
             else:
                 add(kernel)
@@ -60,22 +60,19 @@ class CudaBackend:
         return LoadedPlan(plan, self.driver, self.replayed and len(plan.codes) > 1)
 
 
-def _writes_state(kernel: Kernel, outside: Layouts) -> bool:
-    """Such a kernel also reads what it replaces, to keep that if the alarm is set. No later kernel reads it."""
-    stored = [element for element, _ in kernel.stores]
-    return not kernel.serial and any(e.buffer in outside and e in loads(kernel.body) for e in stored)
-
-
 def _pays(verdict: Verdict, routine: Routine, extras: Sequence[Kernel]) -> bool:
     moved = sum(2 * kernel.size * kernel.stores[0][1].dtype.itemsize for kernel in extras)
     price = len(extras) * LAUNCH_SECONDS + moved / BYTES_PER_SECOND
     return not verdict.seconds or verdict.seconds[routine.name] + price < verdict.seconds[GENERATED]
 
 
-def _call(kernel: Kernel, route: Route, routine: Routine) -> Code:
+def _call(kernel: Kernel, route: Route, routine: Routine, layouts: Layouts) -> Code:
     """The routine as a kernel over whole buffers, which tells the memory planner what it reads and writes."""
     assert kernel.fold is not None
     so_far = total(kernel.fold.start.dtype)
     step = Scalar("fma", so_far.dtype, (*[Element(buffer, ()).load() for buffer in route.operands], so_far))
-    bare = Kernel(kernel.name, kernel.axes, ((Element(route.result, ()), so_far),), replace(kernel.fold, step=step))
+    workspace = Buffer((max(routine.workspace, 1),), uint8)
+    layouts[workspace] = Layout.dense(workspace.shape)
+    stores = tuple((Element(buffer, ()), so_far) for buffer in (route.result, workspace))
+    bare = Kernel(kernel.name, kernel.axes, stores, replace(kernel.fold, step=step))
     return Code(bare, f"// Runs as {routine.name}.\n", 1, Needs(routine, frozenset(bare.buffers)))

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,13 @@ BRANCHES = 8
 type Stream = Any
 type Work = Callable[[Stream], None]
 """Queues something on a stream."""
+
+
+class Turn(NamedTuple):
+    """Where a work goes in a graph: after what is on its branch, and after the works that it waits for."""
+
+    branch: int = 0
+    waits: Sequence[int] = ()
 
 
 class Driver:
@@ -63,7 +70,7 @@ class Driver:
         _Process.started = True
         with self:
             properties = self._runtime.getDeviceProperties(self.index)
-            self._capturing, *self._branches = (self.new_stream() for _ in range(1 + BRANCHES))
+            self._branches = [self.new_stream() for _ in range(BRANCHES)]
             self._in_flight = deque((self._cuda.Event(disable_timing=True), object()) for _ in range(MAX_IN_FLIGHT))
         self.name: str = properties["name"].decode()
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
@@ -200,28 +207,28 @@ class Driver:
         self._in_flight[0] = event, keep
         self._in_flight.rotate(-1)
 
-    def capture(self, works: Iterable[Work]) -> Any:
+    def capture(self, works: Sequence[Work], turns: Sequence[Turn] = ()) -> Any:
         """Record works as a CUDA graph without running them. The graph keeps alive nothing that it uses."""
-        stream = self._capturing
-        stream.begin_capture()
+        turns = turns or [Turn()] * len(works)
+        origin, done = self._branches[0], list[Any]()
+        others = [self._branches[branch] for branch in sorted({turn.branch for turn in turns} - {0})]
+        origin.begin_capture()
         try:
-            for work in works:
+            for stream in others:
+                stream.wait_event(origin.record())
+            for work, (branch, waits) in zip(works, turns, strict=True):
+                stream = self._branches[branch]
+                for number in waits:
+                    stream.wait_event(done[number])
                 work(stream)
+                done.append(stream.record())
+            for stream in others:
+                origin.wait_event(stream.record())
         except BaseException:
-            with suppress(RuntimeError):  # Ending a spoilt capture fails, but frees the stream.
-                stream.end_capture()
+            with suppress(RuntimeError):  # Ending a spoilt capture fails, but frees the streams.
+                origin.end_capture()
             raise
-        return stream.end_capture()
-
-    def side_by_side(self, works: Sequence[Work], stream: Stream) -> None:
-        """Queue works that do not depend on each other, after what is on `stream` and before what follows."""
-        fork = stream.record()
-        for branch in self._branches:
-            branch.wait_event(fork)
-        for work, branch in zip(works, itertools.cycle(self._branches)):
-            work(branch)
-        for branch in self._branches:
-            stream.wait_event(branch.record())
+        return origin.end_capture()
 
     def time(self, works: Sequence[Work]) -> list[float]:
         """Run the works in turn, and return the seconds that the GPU spent on each."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from flowcore.backends.cuda.branches import spread
 from flowcore.backends.cuda.driver import Driver, Work
 from flowcore.backends.cuda.problem import Routine
 from flowcore.compiler.kernel import Buffer, Layout
@@ -19,8 +20,6 @@ from flowcore.compiler.plan import Code, Plan
 VECTOR_BYTES = 16
 PATIENCE = 16
 """An argument that moves twice within this many calls is taken to keep moving."""
-SIDE_BY_SIDE = 16
-"""From this many, the kernels that write state go on parallel branches. A straight graph is quicker to launch."""
 
 
 class Needs(NamedTuple):
@@ -30,10 +29,6 @@ class Needs(NamedTuple):
     """The text to compile, or a library's routine."""
     aligned: frozenset[Buffer] = frozenset()
     """The buffers whose addresses must be multiples of VECTOR_BYTES."""
-
-
-def workspace_bytes(codes: Iterable[Code]) -> int:
-    return max((code.detail.run.workspace for code in codes if isinstance(code.detail.run, Routine)), default=0)
 
 
 def compile_codes(driver: Driver, codes: Sequence[Code]) -> list[Any]:
@@ -51,11 +46,10 @@ class _Span(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """The memory of one run: the arena, the libraries' workspace, and stand-ins for some arguments and results."""
+    """The memory of one run: the arena, and stand-ins for some arguments and results."""
 
     owner: object
     arena: int
-    workspace: int
     stand_ins: dict[int, int]
 
 
@@ -64,7 +58,7 @@ class LoadedPlan:
 
     def __init__(self, plan: Plan, driver: Driver, replayed: bool) -> None:
         self.driver, self.replayed, self.name = driver, replayed, plan.program.name
-        self.sizes = plan.arena_bytes, workspace_bytes(plan.codes)
+        self.arena_bytes, self.turns = plan.arena_bytes, spread(plan) if replayed else []
         self.steps = [
             (run, code.tasks, [plan.places[buffer] for buffer in _parameters(code)])
             for run, code in zip(compile_codes(driver, plan.codes), plan.codes, strict=True)
@@ -83,8 +77,6 @@ class LoadedPlan:
         self.arguments = {slot for slot in self.spans if slot < count}
         self.written: set[int] = set().union(*stored)
         self.aligned = slots(buffer for code in plan.codes for buffer in code.detail.aligned) & self.arguments
-        # Those at the end. The compiler sees to it that none reads what another writes.
-        self.state_writers = sum(1 for _ in itertools.takewhile(self.arguments.intersection, reversed(stored)))
 
         self.calls = 0
         self.steady = sorted(self.arguments)
@@ -130,11 +122,8 @@ class LoadedPlan:
     def _captured(self, addresses: Sequence[int]) -> tuple[Any, _Frame] | None:
         if self.captured is None:
             frame = self._frame(self.spans.keys() - set(self.steady) | self._misaligned(addresses))
-            works = self._works(frame, addresses)
-            if self.state_writers >= SIDE_BY_SIDE:
-                works[-self.state_writers :] = [partial(self.driver.side_by_side, works[-self.state_writers :])]
             try:
-                self.captured = self.driver.capture(works), frame
+                self.captured = self.driver.capture(self._works(frame, addresses), self.turns), frame
             except RuntimeError as error:
                 self.replayed = False
                 warnings.warn(f"{self.name} runs kernel by kernel, since its capture failed: {error}", stacklevel=1)
@@ -146,17 +135,17 @@ class LoadedPlan:
 
     def _frame(self, slots: Iterable[int]) -> _Frame:
         spans = {slot: self.spans[slot] for slot in slots}
-        sizes = [*self.sizes, *[span.start % ALIGNMENT + span.nbytes for span in spans.values()]]
+        sizes = [self.arena_bytes, *[span.start % ALIGNMENT + span.nbytes for span in spans.values()]]
         *offsets, nbytes = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
         owner, base = self.driver.allocate(nbytes) if nbytes else (None, 0)
-        arena, workspace, *starts = (base + offset for offset in offsets)
+        arena, *starts = (base + offset for offset in offsets)
         pairs = zip(spans.items(), starts, strict=True)
-        return _Frame(owner, arena, workspace, {slot: at + s.start % ALIGNMENT - s.start for (slot, s), at in pairs})
+        return _Frame(owner, arena, {slot: at + s.start % ALIGNMENT - s.start for (slot, s), at in pairs})
 
     def _works(self, frame: _Frame, addresses: Sequence[int]) -> list[Work]:
         bases = [frame.arena, *map(frame.stand_ins.get, itertools.count(), addresses)]
         return [
-            bind(self.driver, run, blocks, [bases[base] + offset for base, offset in places], frame.workspace)
+            bind(self.driver, run, blocks, [bases[base] + offset for base, offset in places])
             for run, blocks, places in self.steps
         ]
 
@@ -174,14 +163,14 @@ class LoadedPlan:
                 driver.copy(addresses[slot] + start, stand_in + start, nbytes)
 
 
-def bind(driver: Driver, run: Any, blocks: int, addresses: Sequence[int], workspace: int) -> Work:
+def bind(driver: Driver, run: Any, blocks: int, addresses: Sequence[int]) -> Work:
     if isinstance(run, Routine):
-        a, b, result = addresses
+        a, b, result, workspace = addresses
         return partial(run.run, a, b, result, workspace)
     return partial(driver.launch, run, blocks, addresses)
 
 
 def _parameters(code: Code) -> list[Buffer]:
-    """A routine takes its operands and its result, even if the operands are one buffer."""
+    """A routine takes its operands, its result and its workspace, even if the operands are one buffer."""
     buffers = code.kernel.buffers
-    return [buffers[0], *buffers[-2:]] if isinstance(code.detail.run, Routine) else buffers
+    return [buffers[0], *buffers[-3:]] if isinstance(code.detail.run, Routine) else buffers

@@ -135,7 +135,7 @@ class _Bench:
         for buffer, address in zip(self.buffers[:2], addresses, strict=False):
             self._fill(buffer, address, random.uniform(-self.scale, self.scale, SAMPLE))
         generated = [
-            bind(driver, run, code.tasks, [memory[buffer][1] for buffer in code.kernel.buffers], 0)
+            bind(driver, run, code.tasks, [memory[buffer][1] for buffer in code.kernel.buffers])
             for run, code in zip(compile_codes(driver, self.codes), self.codes, strict=True)
         ]
         expected, taken = self._measure(generated, addresses[2])
@@ -145,7 +145,7 @@ class _Bench:
             for routine in islice(routines, MAX_ROUTINES):
                 try:
                     workspace = driver.allocate(routine.workspace)
-                    found, taken = self._measure([bind(driver, routine, 0, addresses, workspace[1])], addresses[2])
+                    found, taken = self._measure([bind(driver, routine, 0, [*addresses, workspace[1]])], addresses[2])
                     if not (difference := np.abs(found - expected).max()) <= tolerance:
                         raise ArithmeticError(f"it is off by {difference:.3g}, where {tolerance:.3g} is allowed")
                 except Exception as error:
