@@ -4,7 +4,6 @@ Run `python -m benchmarks.loader`, or add words to run only the workloads whose 
 """
 
 import importlib
-import multiprocessing
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import Job, race, report
+from benchmarks.measure import Job, race, report, start_workers_as_a_script_would
 
 IMAGE = (3, 224, 224)  # 0.6 MB in float32.
 
@@ -49,8 +48,7 @@ def table(split: bool, library: Any) -> Any:
 def epoch(module: str, make_dataset: Callable[[Any], Any], **options: Any) -> Job:
     import torch
 
-    # A contender's process inherits "spawn" as its default. Users get the platform's.
-    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    start_workers_as_a_script_would("torch", module)
     library = importlib.import_module(module)
     dataset = make_dataset(library)
     if module == "flowdata" and isinstance(dataset[0][0], np.ndarray):

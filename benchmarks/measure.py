@@ -39,6 +39,12 @@ def peak_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def start_workers_as_a_script_would(*imports: str) -> None:
+    """A contender's process inherits "spawn". A script gets a fork server, which has made the script's imports."""
+    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    multiprocessing.set_forkserver_preload(["__main__", *imports])
+
+
 def race(contenders: Mapping[str, Contender]) -> dict[str, Result]:
     """Return each contender's median seconds per job. Taking turns spreads a machine's drift over all."""
     context = multiprocessing.get_context("spawn")

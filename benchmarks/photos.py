@@ -6,7 +6,6 @@ installed, on the CPU with a thread for each core.
 """
 
 import importlib.util
-import multiprocessing
 import tempfile
 import warnings
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import Contender, Job, race, report
+from benchmarks.measure import Contender, Job, race, report, start_workers_as_a_script_would
 from flowdata import DataLoader
 from flowvision import datasets, transforms
 from flowvision.datasets.files import resolve_root
@@ -67,8 +66,7 @@ def torchvision(root: Path, version: int, workers: int) -> Job:
     import torchvision
     from torchvision.transforms import v2
 
-    # A contender's process inherits "spawn" as its default. Users get the platform's.
-    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    start_workers_as_a_script_would("torchvision")
     warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores is sometimes best.
     if version == 1:
         v1 = torchvision.transforms

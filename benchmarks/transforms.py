@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.measure import Job, race, report
+from benchmarks.measure import Job, race, report, start_workers_as_a_script_would
 from benchmarks.photos import drain
 from flowdata import draws
 
@@ -91,8 +91,7 @@ def epoch(module: str, name: str, steps: Steps, workers: int) -> Job:
     import flowdata
     import flowvision
 
-    # A contender's process inherits "spawn" as its default. Users get the platform's.
-    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    start_workers_as_a_script_would(module)
     T = importlib.import_module(module)
     dataset, library = getattr(flowvision.datasets, name)(transform=T.Compose(steps(T))), flowdata
     dataset.data, dataset.targets = dataset.data[:SAMPLES], dataset.targets[:SAMPLES]

@@ -29,6 +29,10 @@ from flowdata.worker_info import WorkerInfo, answer_for_torch
 
 _PIPE_BYTES = 1 << 16 if sys.platform == "linux" else 1 << 12  # Well under what a pipe buffers.
 _MESSAGE_OVERHEAD = 512
+_UNGUARDED = (
+    "DataLoader: a worker ended while it imported the main script. "
+    'Put the code that the script runs under `if __name__ == "__main__":`'
+)
 # A reply travels as a plain tuple: each class in a pickle costs an import on both sides.
 _other_fields = operator.attrgetter(*Reply.__match_args__[1:])
 
@@ -59,7 +63,9 @@ class ProcessPool(Pool):
                 with theirs:
                     process.start()
                 self._processes.append(process)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, ConnectionError | EOFError):
+                error.add_note(_UNGUARDED)
             self.close()
             raise
         self._wait = _waiter([channel.line for channel in self._channels])

@@ -3,6 +3,7 @@ import functools
 import importlib
 import math
 import pkgutil
+from typing import TypeAliasType
 
 import numpy as np
 import pytest
@@ -86,6 +87,7 @@ def test_every_layer_is_exported():
     for file in pkgutil.iter_modules(nn.layers.__path__):
         topic = importlib.import_module(f"flowcore.nn.layers.{file.name}")
         own = {k: v for k, v in vars(topic).items() if k[0] != "_" and getattr(v, "__module__", "") == topic.__name__}
+        own = {name: value for name, value in own.items() if not isinstance(value, TypeAliasType)}
         for name, value in own.items() if file.name != "arguments" else ():
             home, other = (nn, F) if isinstance(value, type) else (F, nn)
             assert getattr(home, name) is value

@@ -102,9 +102,11 @@ def run_python(code, *args):
 def all_end_within(seconds, pids):
     def running(pid):
         try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+            # The first thread can end before the others, which keep the process's pipes open.
+            stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+            return any(stat.rpartition(")")[2].split()[0] not in "ZX" for stat in stats)
         except OSError:
-            return False
+            return Path(f"/proc/{pid}").exists()
 
     deadline = time.monotonic() + seconds
     while any(map(running, pids)) and time.monotonic() < deadline:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import textwrap
 import threading
 import time
@@ -226,6 +227,13 @@ def test_a_scripts_class_may_use_a_global_that_cannot_be_pickled(tmp_path):
     assert run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script) == "[0, 1]\n"
 
 
+def test_a_script_without_a_guard_is_told_so(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("from flowdata import DataLoader\nlist(DataLoader(range(2), num_workers=1))")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
+    assert done.returncode and 'if __name__ == "__main__"' in done.stderr.splitlines()[-1]
+
+
 def test_a_loader_may_start_while_another_is_closing_its_pipes(monkeypatch):
     batches, close, meanwhile = iter(DataLoader(range(9), num_workers=1)), Connection._close, []
 
@@ -234,7 +242,8 @@ def test_a_loader_may_start_while_another_is_closing_its_pipes(monkeypatch):
         descriptor = line.fileno()
         with open("/dev/zero", "rb") as file:
             os.dup2(file.fileno(), descriptor)  # The pipe is closed, and a dataset's file has its number.
-        meanwhile.extend(DataLoader(Calls(1, lambda _: os.read(descriptor, 3)), None, num_workers=1))
+        dataset = Calls(1, lambda _: os.read(descriptor, 3))
+        meanwhile.extend(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork"))
         close(line)
 
     monkeypatch.setattr(Connection, "_close", close_and_let_another_thread_run)
