@@ -137,6 +137,11 @@ def _unpickle(path: Path) -> Any:
     try:
         return _as_arrays(torch.load(path, "cpu", weights_only=True), torch)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        if "not in the zipfile format" in str(error):
+            raise ValueError(
+                f"{path} is in the format from before PyTorch 1.6, which torch cannot read without the risk of running "
+                "code. If you trust it, convert it once: torch.save(torch.load(path, weights_only=False), path)"
+            ) from error
         raise ValueError(
             f"{path} is damaged, or holds more than tensors and could run code. If you trust it, load it in PyTorch "
             "and write only the state: torch.save(model.state_dict(), path)"

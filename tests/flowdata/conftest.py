@@ -6,7 +6,7 @@ from tests.flowdata.fixtures import wait_for_retired_workers
 
 
 def pytest_itemcollected(item):
-    # Other tests leave threads in this process, and from Python 3.12 a fork then warns.
+    # Other tests leave threads in this process, and a fork then warns.
     item.add_marker(pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning"))
 
 

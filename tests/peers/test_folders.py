@@ -16,7 +16,7 @@ from flowvision import datasets
 from flowvision.datasets import threads
 from tests.flowvision.pictures import fill, pets
 
-# JAX, once another test has started it, and Python 3.12 both warn at any fork.
+# JAX, once another test has started it, and Python both warn at any fork.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 names = st.text("aB1 -_é", min_size=1, max_size=2)
@@ -61,7 +61,8 @@ def test_torchvisions_transforms_give_torchvisions_batches(tmp_path, library, wo
 
 def test_torchs_workers_divide_the_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
-    loader = torch.utils.data.DataLoader([0], num_workers=2, collate_fn=lambda batch: threads.free_cores())
+    options = {"num_workers": 2, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda batch: threads.free_cores(), **options)
     assert list(loader) == [3]
 
 

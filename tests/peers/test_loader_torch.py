@@ -17,7 +17,7 @@ from flowdata.arrays import map_leaves
 from tests.flowdata.fixtures import Calls, Counting, firsts, frozen, run_python
 from tests.flowdata.test_resume import check_every_step
 
-# JAX, once another test has started it, and Python 3.12 both warn at any fork.
+# JAX, once another test has started it, and Python both warn at any fork.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 Pair = collections.namedtuple("Pair", "image label")

@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from flowdata import DataLoader, TensorDataset, random_split
 from tests.flowdata.fixtures import Calls, frozen
 
-# JAX, once started, and Python 3.12 both warn at any fork.
+# JAX, once started, and Python both warn at any fork.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])

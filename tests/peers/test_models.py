@@ -82,6 +82,10 @@ def test_torchvisions_names_load_from_torchs_cache(as_zip, tmp_path, monkeypatch
     path.parent.mkdir(parents=True)
     state = {key: value for key, value in theirs.state_dict(keep_vars=True).items() if "num_batches" not in key}
     torch.save(state, path, _use_new_zipfile_serialization=as_zip)
+    if not as_zip:
+        with pytest.raises(ValueError, match=r"before PyTorch 1\.6"):
+            models.mobilenet_v2(weights=named)
+        torch.save(torch.load(path, weights_only=False), path)
     assert_close(models.mobilenet_v2(weights=named).parameters(), arrays(theirs.parameters()), 0)
 
 
