@@ -17,6 +17,7 @@ from flowcore.dtypes import uint8
 from flowcore.symbolic.scalar import Scalar
 
 OVERLAP = 16
+"""For so many codes after its last use, a buffer's memory is not reused, which would make them wait for it."""
 LAUNCH_SECONDS, BYTES_PER_SECOND = 2e-6, 2e12
 """A rough price for the copies and the epilogue, which a library needs and a generated kernel does not."""
 
