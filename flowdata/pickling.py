@@ -20,39 +20,48 @@ import numpy as np
 
 from flowdata.arrays import numpy_view
 from flowdata.seeding import global_generators
+from flowdata.stock import Claim, Stock
 
 _originals: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
 
 
 class Parcel:
-    """Carries a value to a worker. Under fork it is simply inherited."""
+    """Carries a value to the workers of a pool. Under fork it is simply inherited."""
 
-    def __init__(self, value: Any, pickled: bytes | None = None) -> None:
-        self.value, self.pickled = value, pickled
+    def __init__(self, value: Any, pickled: bytes | None = None, claim: Claim | None = None) -> None:
+        self.value, self.pickled, self.claim = value, pickled, claim
+        self.stock = Stock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # This runs while the process is being started, the only time when locks and queues can be pickled.
-        file = io.BytesIO()
-        pickler = _OutboundPickler(file)
+        file, spans = io.BytesIO(), list[slice]()
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if span := self.stock.add(buffer):
+                spans.append(span)
+            return span is None
+
+        pickler = _OutboundPickler(file, stays_in_pickle)
         try:
             pickler.dump(self.value)
             pickler.dump(dict(pickler.classes))
         except (TypeError, pickle.PicklingError):
             # A script's class may use a global, such as an open file, that only a fresh import can recreate.
             return Parcel, (None, bytes(ForkingPickler.dumps(self.value)) + pickle.dumps({}))
-        return Parcel, (None, file.getvalue())
+        return Parcel, (None, file.getvalue(), self.stock.claim(spans))
 
     def open(self) -> tuple[Any, Callable[[type], int | None]]:
         """Return the value, and a function that gives a class's `id` in the training process."""
         if self.pickled is None:
             return self.value, id
-        unpickler, self.pickled = pickle.Unpickler(io.BytesIO(self.pickled)), None
+        buffers = self.claim.buffers() if self.claim else []
+        unpickler, self.pickled = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers), None
         return unpickler.load(), unpickler.load().get
 
 
 class _OutboundPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 5)
+    def __init__(self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]) -> None:
+        super().__init__(file, 5, buffer_callback)
         self.classes: dict[type, int] = {}
         self.generators = {id(getattr(*home)): home for home in global_generators()}
         self.sharers = ForkingPickler(io.BytesIO()).dispatch_table

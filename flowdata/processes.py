@@ -53,12 +53,13 @@ class ProcessPool(Pool):
         self._processes: list[Any] = []
         self._channels: list[_Channel] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._channels)
+        parcel = Parcel(recipe)
         try:
             for worker, seed in enumerate(seeds):
                 ours, theirs = context.Pipe()
                 _private_ends.add(ours)
                 self._channels.append(_Channel(ours))
-                args = Parcel(recipe), (worker, self.size, seed), theirs
+                args = parcel, (worker, self.size, seed), theirs
                 process = context.Process(target=_serve, args=args, name=f"flowdata-{worker}", daemon=True)
                 with theirs:
                     process.start()
@@ -68,6 +69,8 @@ class ProcessPool(Pool):
                 error.add_note(_UNGUARDED)
             self.close()
             raise
+        finally:
+            parcel.stock.close()
         self._wait = _waiter([channel.line for channel in self._channels])
 
     def retire(self) -> None:

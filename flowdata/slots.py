@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pickle import PickleBuffer
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Lender:
 
     def __init__(self, line: Connection) -> None:
         self.line = line
-        self.socket = _socket_of(line) if sys.platform == "linux" and hasattr(_libc(), "memfd_create") else None
+        self.socket = _socket_of(line) if sys.platform == "linux" else None
         self.slots: list[Mapping] = []
         self.free: list[int] = []
         self.filled: dict[int, int] = {}  # By address, the slots that the batch in hand was collated into.
@@ -108,10 +108,9 @@ class Lender:
             return None
         step = 1 << (nbytes.bit_length() - 4)  # Up to an eighth spare, for batches that vary in size.
         size = -(-nbytes // step) * step
-        # conda's builds of Python have no `os.memfd_create`.
-        if (descriptor := _libc().memfd_create(b"flowdata", _MFD_CLOEXEC)) < 0:
+        if (file := memory_file()) is None:
             return None
-        with open(descriptor, "rb", buffering=0) as file:
+        with file:
             try:
                 os.posix_fallocate(file.fileno(), 0, size)  # A shortage shows here, not later as SIGBUS.
                 mapping = Mapping(file.fileno(), size)
@@ -150,6 +149,14 @@ class Borrower:
     def released(self) -> list[int]:
         # One at a time: any thread, or the garbage collector, may append meanwhile.
         return [self._released.pop() for _ in range(len(self._released))]
+
+
+def memory_file() -> BinaryIO | None:
+    """A new memfd, if one can be had. conda's builds of Python have no `os.memfd_create`."""
+    if sys.platform != "linux" or not hasattr(_libc(), "memfd_create"):
+        return None
+    descriptor = _libc().memfd_create(b"flowdata", _MFD_CLOEXEC)
+    return open(descriptor, "r+b", buffering=0) if descriptor >= 0 else None
 
 
 def _socket_of(line: Connection) -> socket.socket:

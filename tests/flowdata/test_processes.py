@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +18,7 @@ import numpy as np
 import pytest
 
 from flowdata import DataLoader
+from flowdata.stock import Stock
 from tests.flowdata.fixtures import (
     Calls,
     all_end_within,
@@ -225,6 +228,41 @@ def test_a_scripts_class_may_use_a_global_that_cannot_be_pickled(tmp_path):
         """)
     )
     assert run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script) == "[0, 1]\n"
+
+
+class Scribbles:
+    """Each sample tells what it finds in three large arrays, and where they lie, and then writes to the first."""
+
+    def __init__(self):
+        self.counts = np.zeros(100_001, np.uint8)
+        self.columns = np.arange(80_000.0).reshape(2, -1).T
+        self.fixed = np.frombuffer(bytes([7]) * 70_000, np.uint8)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.counts[-1] += 1
+        shared = bool(re.search(r" rw-p .*memfd:flowdata", Path("/proc/self/maps").read_text()))
+        return int(self.counts[-1]), float(self.columns[index, 1]), int(self.fixed[-1]), shared
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_workers_share_a_datasets_arrays_until_they_write(method):
+    dataset = Scribbles()
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context=method, collate_fn=tuple)
+    for start in (0, 5):
+        dataset.counts[-1] = start
+        counts, *rest = zip(*loader, strict=True)
+        assert counts.count(start + 1) == 2 and dataset.counts[-1] == start
+        assert rest == [(40_000, 40_001, 40_002, 40_003), (7,) * 4, (True,) * 4]
+
+
+def test_a_datasets_array_is_written_once_for_all_workers():
+    array, stock = np.ones(100_001, np.uint8), Stock()
+    with contextlib.closing(stock):
+        spans = [stock.add(pickle.PickleBuffer(part)) for part in (array, array[1:], array, array[:9])]
+    assert spans == [slice(0, 100_001), slice(100_032, 200_032), slice(0, 100_001), None]
 
 
 def test_a_script_without_a_guard_is_told_so(tmp_path):
