@@ -149,7 +149,7 @@ def solarize(planes: Array, thresholds: Rows) -> Array:
     return planes ^ (planes >= per_image(np.ceil(thresholds).clip(0, 255), planes)) * flips
 
 
-@_adjustment(None)  # Before release 13.1, Pillow's own is one short for some values.
+@_adjustment(lambda pil, picture, _: pil.ImageOps.autocontrast(picture))
 def autocontrast(planes: Array, unused: Rows) -> Array:
     planes = namespace(planes).ascontiguousarray(planes)
     values, white = floats_of(planes), white_of(planes)
@@ -203,17 +203,9 @@ def _blend(floats: Array, base: Array, factors: Rows, like: Array) -> Array:
 
 
 def _blended_like(floats: Array, like: Array) -> Array:
-    if like.dtype == np.uint8 and _pillow_rounds_blends():
-        floats += 0.5
+    if like.dtype == np.uint8:
+        floats += 0.5  # Pillow rounds a blend.
     return _clipped_like(floats, like)
-
-
-@functools.cache
-def _pillow_rounds_blends() -> bool:
-    """Releases before 13.1 cut the fraction off, and an array must get the bytes that a PIL image does."""
-    from PIL import Image
-
-    return Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes() == b"\1"
 
 
 def _clipped_like(floats: Array, like: Array) -> Array:
