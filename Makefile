@@ -1,5 +1,5 @@
 # Each target sets up its own virtual environment under .venv, and again when pyproject.toml changes.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 
 .PHONY: demo test test-peers test-cuda-emulated gpu lint bench
 
@@ -18,7 +18,7 @@ test-cuda-emulated: .venv/cuda/ready
 # On a real GPU, with the Python that is installed. PART is checks, suite, small, resnet or cifar.
 PART ?= checks
 gpu:
-	$(PYTHON) -m benchmarks.gpu $(PART)
+	python3 -m benchmarks.gpu $(PART)
 
 lint: .venv/test/ready
 	.venv/test/bin/ruff check
@@ -34,7 +34,7 @@ bench: .venv/peers/ready
 .venv/cuda/ready: EXTRAS = [test,test-cuda]
 .venv/peers/ready: EXTRAS = [test,peers]
 
-.venv/%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv/$*
+.venv/%/ready: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --editable ".$(EXTRAS)"
 	touch $@
